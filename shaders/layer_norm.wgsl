@@ -15,10 +15,8 @@ struct Parameters {
 
 #include "common/reduce.wgsl"
 
-@compute @workgroup_size(${THREADS})
-fn main(at: Invocation) {
-    let thread = thread_of(at);
-    let row = at.workgroup.x * p.width;
+fn run(workgroup: vec3<u32>, thread: u32) {
+    let row = workgroup.x * p.width;
     var sum = 0.0;
     for (var i = thread; i < p.width; i += ${THREADS}u) {
         sum += x[row + i];

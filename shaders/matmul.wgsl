@@ -5,6 +5,8 @@
 //   0  each thread multiplies ROWS rows by TOKENS tokens in registers; neighbours take neighbouring rows
 //   1  likewise in packed half precision, with each step's sum added in single precision
 //   2  four subgroups each multiply a quarter of the block on the matrix units, SIDE by SIDE
+// Real activations can pass the range of half precision, and a clamp would make them wrong. So with
+// MATH above 0 each line's largest magnitude is noted, and a sum that may have overflowed is done again.
 // Workgroups: x over tokens, y over rows.
 
 #if MATH > 0
@@ -36,10 +38,85 @@ fn put_${name}(line: u32, quad: u32, values: vec4<f32>) {
 #endif
 #endfor
 
+#set weight_loads = range(0, BLOCK_ROWS * step_groups, THREADS)
+#set input_loads = range(0, BLOCK_TOKENS * 8, THREADS)
+#if MATH > 0
+#for name, count, loads in [["weight", BLOCK_ROWS, weight_loads], ["input", BLOCK_TOKENS, input_loads]]
+var<workgroup> largest_${name}s: array<atomic<u32>, ${count}>; // [row or token]; positive floats order as their bits
+#for first in loads
+var<private> largest_${name}${first} = 0.0;
+#endfor
+#endfor
+
+fn largest(so_far: f32, values: vec4<f32>) -> f32 {
+    return max(max(max(so_far, abs(values.x)), abs(values.y)), max(abs(values.z), abs(values.w)));
+}
+
+// Each of a thread's loads is from the same row or token in every step.
+fn gather_largest(thread: u32) {
+#for name, count in [["weight", BLOCK_ROWS], ["input", BLOCK_TOKENS]]
+    for (var line = thread; line < ${count}u; line += ${THREADS}u) {
+        atomicStore(&largest_${name}s[line], 0u);
+    }
+#endfor
+    workgroupBarrier();
+#for name, count, loads, each in [["weight", BLOCK_ROWS, weight_loads, step_groups], ["input", BLOCK_TOKENS, input_loads, 8]]
+#for first in loads
+    if ${first}u + thread < ${count * each}u {
+        atomicMax(&largest_${name}s[(${first}u + thread) / ${each}u], bitcast<u32>(largest_${name}${first}));
+    }
+#endfor
+#endfor
+    workgroupBarrier();
+}
+
+const HALF_LIMIT = 60000.0;
+
+fn fits_half(token: u32, row: u32) -> bool {
+    let weight = bitcast<f32>(atomicLoad(&largest_weights[row]));
+    let input = bitcast<f32>(atomicLoad(&largest_inputs[token]));
+#if MATH == 1
+    // Sixteen products are summed in half precision too.
+    return max(max(weight, input), 16.0 * weight * input) <= HALF_LIMIT;
+#else
+    return max(weight, input) <= HALF_LIMIT;
+#endif
+}
+
+fn redo_in_single_precision(first_token: u32, first_row: u32, thread: u32) {
+    for (var i = thread; i < ${BLOCK_TOKENS * BLOCK_ROWS}u; i += ${THREADS}u) {
+        let token = first_token + i / ${BLOCK_ROWS}u;
+        let row = first_row + i % ${BLOCK_ROWS}u;
+        if token >= p.tokens || row >= p.end_row || fits_half(i / ${BLOCK_ROWS}u, i % ${BLOCK_ROWS}u) {
+            continue;
+        }
+        var sum = 0.0;
+        for (var at = 0u; at * ${GROUP}u < p.tile.cols; at++) {
+            let group = load_group(row, at);
+#for q in range(GROUP // 4)
+            sum = add_products(sum, group_quad(group.bits, ${q}u) * group.scale, input_quad(token, at * ${GROUP // 4}u + ${q}u));
+#endfor
+        }
+        store(token, row, sum);
+    }
+}
+#else
+fn fits_half(token: u32, row: u32) -> bool {
+    return true;
+}
+#endif
+
+// `token` and `row` count from the block's first.
+fn store_if_sound(first_token: u32, first_row: u32, token: u32, row: u32, sum: f32) {
+    if fits_half(token, row) {
+        store(first_token + token, first_row + row, sum);
+    }
+}
+
 // Past the edge it repeats the last row or token; past the last column, weights are zero.
 fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
     let last_group = (p.tile.cols - 1u) / ${GROUP}u;
-#for first in range(0, BLOCK_ROWS * step_groups, THREADS)
+#for first in weight_loads
     if ${first}u + thread < ${BLOCK_ROWS * step_groups}u {
         let row = (${first}u + thread) / ${step_groups}u;
         let place = thread % ${step_groups}u;
@@ -47,15 +124,23 @@ fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
         let group = load_group(min(first_row + row, p.end_row - 1u), min(wanted, last_group));
         let scale = select(0.0, group.scale, wanted <= last_group);
 #for q in range(GROUP // 4)
-        put_weights(row, place * ${GROUP // 4}u + ${q}u, group_quad(group.bits, ${q}u) * scale);
+        let values${q} = group_quad(group.bits, ${q}u) * scale;
+        put_weights(row, place * ${GROUP // 4}u + ${q}u, values${q});
+#if MATH > 0
+        largest_weight${first} = largest(largest_weight${first}, values${q});
+#endif
 #endfor
     }
 #endfor
     let quad = min(step * 8u + thread % 8u, (p.tile.cols - 1u) / 4u);
-#for first in range(0, BLOCK_TOKENS * 8, THREADS)
+#for first in input_loads
     if ${first}u + thread < ${BLOCK_TOKENS * 8}u {
         let token = (${first}u + thread) / 8u;
-        put_inputs(token, thread % 8u, input_quad(min(first_token + token, p.tokens - 1u), quad));
+        let values = input_quad(min(first_token + token, p.tokens - 1u), quad);
+        put_inputs(token, thread % 8u, values);
+#if MATH > 0
+        largest_input${first} = largest(largest_input${first}, values);
+#endif
     }
 #endfor
     workgroupBarrier();
@@ -107,11 +192,17 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         workgroupBarrier();
     }
 
+#if MATH == 1
+    gather_largest(thread);
+#endif
 #for t in range(TOKENS)
 #for r in range(ROWS)
-    store(first_token + own_token + ${t * token_threads}u, first_row + own_row + ${r * row_threads}u, sum${t}_${r});
+    store_if_sound(first_token, first_row, own_token + ${t * token_threads}u, own_row + ${r * row_threads}u, sum${t}_${r});
 #endfor
 #endfor
+#if MATH == 1
+    redo_in_single_precision(first_token, first_row, thread);
+#endif
 }
 #else
 #set matrix = "coop_mat" ~ SIDE ~ "x" ~ SIDE
@@ -155,6 +246,7 @@ fn main(
         workgroupBarrier();
     }
 
+    gather_largest(thread);
 #for t in range(tokens)
 #for r in range(rows)
     coopStoreT(sum${t}_${r}, &results[subgroup % 4u * ${SIDE * SIDE}u], ${SIDE}u);
@@ -162,10 +254,12 @@ fn main(
     for (var i = thread; i < ${4 * SIDE * SIDE}u; i += ${THREADS}u) {
         let quarter = i / ${SIDE * SIDE}u;
         let token = quarter / 2u * ${BLOCK_TOKENS // 2}u + ${t * SIDE}u + i / ${SIDE}u % ${SIDE}u;
-        store(first_token + token, first_row + quarter % 2u * ${BLOCK_ROWS // 2}u + ${r * SIDE}u + i % ${SIDE}u, results[i]);
+        let row = quarter % 2u * ${BLOCK_ROWS // 2}u + ${r * SIDE}u + i % ${SIDE}u;
+        store_if_sound(first_token, first_row, token, row, results[i]);
     }
     workgroupBarrier();
 #endfor
 #endfor
+    redo_in_single_precision(first_token, first_row, thread);
 }
 #endif

@@ -2,18 +2,18 @@
 //
 // A team of LANES threads takes ROWS weight rows and TOKENS tokens. Its lanes take turns along the
 // rows, a group each, so their loads are adjacent; each weight is decoded once for all the tokens.
+// With GROUP_WORDS under 4, a quantized group is only eight weights. Neighbours' inputs then lie
+// 32 bytes apart, not 64 or 128, and a load touches up to a quarter as many cache lines.
 // Workgroups: x over tokens, y over rows.
 
 #include "common/product.wgsl"
 #include "common/reduce.wgsl"
 
-@compute @workgroup_size(${THREADS})
-fn main(at: Invocation) {
-    let thread = thread_of(at);
+fn run(workgroup: vec3<u32>, thread: u32) {
     prepare_decoder(thread);
     let lane = thread % ${LANES}u;
-    let row = p.first_row + (at.workgroup.y * ${THREADS // LANES}u + thread / ${LANES}u) * ${ROWS}u;
-    let token = at.workgroup.x * ${TOKENS}u;
+    let row = p.first_row + (workgroup.y * ${THREADS // LANES}u + thread / ${LANES}u) * ${ROWS}u;
+    let token = workgroup.x * ${TOKENS}u;
     // Past the edge, a thread repeats the last row or token and stores nothing.
 #for r in range(ROWS)
     let row${r} = min(row + ${r}u, p.end_row - 1u);

@@ -23,10 +23,8 @@ const GATE = 2u;
 #include "common/activations.wgsl"
 #include "common/reduce.wgsl"
 
-@compute @workgroup_size(${THREADS})
-fn main(at: Invocation) {
-    let thread = thread_of(at);
-    let group = at.workgroup.y * p.groups + at.workgroup.x;
+fn run(workgroup: vec3<u32>, thread: u32) {
+    let group = workgroup.y * p.groups + workgroup.x;
     var squares = 0.0;
     for (var i = thread; i < p.width; i += ${THREADS}u) {
         let value = x[group * p.x_stride + i];
@@ -34,7 +32,7 @@ fn main(at: Invocation) {
     }
     let scale = inverseSqrt(team_sum(squares, thread) / f32(p.width) + p.epsilon);
     for (var i = thread; i < p.width; i += ${THREADS}u) {
-        var value = x[group * p.x_stride + i] * scale * vectors[p.weight_at + at.workgroup.x * p.weight_stride + i];
+        var value = x[group * p.x_stride + i] * scale * vectors[p.weight_at + workgroup.x * p.weight_stride + i];
         if p.combine == ADD {
             value += y[group * p.width + i];
         } else if p.combine == GATE {

@@ -34,6 +34,7 @@ mod gpu;
 mod kernels;
 mod media;
 mod model;
+mod oracle;
 mod program;
 mod random;
 mod server;
@@ -43,6 +44,7 @@ mod stream;
 mod system;
 mod text;
 mod trace;
+mod tune;
 
 /// The `sluice` binary's entry point, which is no part of the library's interface.
 #[doc(hidden)]

@@ -16,6 +16,14 @@ pub fn available_memory() -> u64 {
     system.available_memory().min(contained.unwrap_or(u64::MAX))
 }
 
+/// All the RAM that the operating system has.
+#[cfg(not(target_vendor = "apple"))]
+pub fn total_memory() -> u64 {
+    let Ok(mut system) = System::new() else { return u64::MAX };
+    system.refresh_memory();
+    system.total_memory()
+}
+
 /// All that this process has read, where the system counts it.
 pub fn bytes_read() -> Option<u64> {
     #[cfg(target_os = "linux")]

@@ -31,7 +31,15 @@ struct Group {
 #if WIDE
 // Rows are whole groups, so a group is one load with one scale.
 fn load_group(row: u32, group: u32) -> Group {
-    return Group(words_of(groups[row * (p.tile.cols / ${GROUP}u) + group]), scale_at(row, group * ${GROUP}u));
+    let index = row * (p.tile.cols / ${GROUP}u) + group;
+#if GROUP_WORDS == 1
+    let bits = vec4(words[index], 0u, 0u, 0u);
+#elif GROUP_WORDS == 2
+    let bits = vec4(words[2u * index], words[2u * index + 1u], 0u, 0u);
+#else
+    let bits = words_of(groups[index]);
+#endif
+    return Group(bits, scale_at(row, group * ${GROUP}u));
 }
 
 fn group_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {

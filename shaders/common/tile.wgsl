@@ -1,6 +1,6 @@
 // A tile of a weight matrix, in the bytes that the checkpoint holds, and its decoder.
 //
-// A decoder sets GROUP, the weights in one 16-byte load, and defines:
+// GROUP is the weights in one load, of up to 16 bytes. A decoder defines:
 //   prepare_decoder(thread)   called once by every thread, before anything else
 //   scale_at(row, col)        the factor shared by the group that holds this weight
 //   unpack_quad(bits, quad)   four unscaled weights of a group; `quad` is always a constant

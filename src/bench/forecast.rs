@@ -8,7 +8,6 @@ use std::{
 
 use serde::Serialize;
 
-use super::timing::seconds_per_call;
 use crate::{
     check::{case::Rig, products::DeviceMatrix, weights::RandomMatrix},
     checkpoint::{Caching, Format},
@@ -18,6 +17,7 @@ use crate::{
     program::{Combine, Op},
     size::MIB,
     stream::{Home, Trial, Upload, choose_upload, read_rate},
+    tune::seconds_per_call,
 };
 
 /// For weights that are not downloaded yet: a middling NVMe drive.

@@ -4,7 +4,6 @@ use std::{rc::Rc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::timing::seconds_per_call;
 use crate::{
     check::{
         attention::AttentionCase,
@@ -19,6 +18,7 @@ use crate::{
     kernels::{choices::candidates, method::Method, mix::Mix, peak, tuning::Tuning},
     program::{AttentionShape, Combine, DeltaShape, Pairing},
     size::MIB,
+    tune::seconds_per_call,
 };
 
 pub const ROW_COUNTS: [u32; 4] = [1, 8, 64, 512];

@@ -4,8 +4,6 @@ pub mod forecast;
 pub mod kernels;
 pub mod link;
 pub mod model;
-mod timing;
-pub mod tune;
 
 use serde::Serialize;
 

@@ -1,6 +1,5 @@
 //! Proves an adapter's kernels and upload paths right, against plain references on the CPU.
 
-mod answers;
 pub mod attention;
 pub mod case;
 pub mod products;
@@ -41,13 +40,13 @@ pub struct Finding {
 
 /// Collects findings, and goes on after any failure but an interrupt.
 pub struct Checker<'a> {
-    pub rig: Rig,
+    pub rig: &'a mut Rig,
     pub findings: Vec<Finding>,
     pub on_finding: &'a mut dyn FnMut(&Finding),
 }
 
 impl Checker<'_> {
-    fn note(&mut self, name: String, outcome: Result<f64>) -> Result<()> {
+    pub fn note(&mut self, name: String, outcome: Result<f64>) -> Result<()> {
         let finding = match outcome {
             Err(error @ Error::Interrupted) => return Err(error),
             Err(error) => Finding { name, passed: false, error: None, fault: Some(error.to_string()) },
@@ -59,8 +58,8 @@ impl Checker<'_> {
     }
 
     fn case(&mut self, make: impl FnOnce(&mut Rig) -> Result<Case>) -> Result<()> {
-        let case = make(&mut self.rig)?;
-        let outcome = case.verify(&mut self.rig, MOST_WORDS);
+        let case = make(self.rig)?;
+        let outcome = case.verify(self.rig, MOST_WORDS);
         self.note(case.name, outcome)
     }
 
@@ -69,13 +68,17 @@ impl Checker<'_> {
         // The tile starts inside a block, a nested block and, if it can, a byte.
         let (cols, block_size) = if awkward { (331, 128) } else { (1184, 64) };
         let matrix =
-            DeviceMatrix::new(&mut self.rig, RandomMatrix::new(format, 163, cols, block_size), 5..160, 1)?;
+            DeviceMatrix::new(self.rig, RandomMatrix::new(format, 163, cols, block_size), 5..160, 1)?;
         self.case(|rig| matrix.dequantized(rig))?;
         for (turn, &method) in methods.iter().enumerate() {
             let combine = [Combine::Replace, Combine::Add, Combine::Gate][turn % 3];
             let tokens = (method.block().1 + 3).min(2 * method.block().1 - 1);
-            let case = matrix.product(&mut self.rig, method, tokens, combine, turn % 2 == 1)?;
+            let case = matrix.product(self.rig, method, tokens, combine, turn % 2 == 1)?;
             self.case(|_| Ok(Case { name: format!("{} {method}", case.name), ..case }))?;
+            if method.is_half() {
+                let case = matrix.product_of_outliers(self.rig, method, tokens, combine)?;
+                self.case(|_| Ok(Case { name: format!("{} {method}, with outliers", case.name), ..case }))?;
+            }
         }
         Ok(())
     }
@@ -138,7 +141,7 @@ impl Checker<'_> {
     pub fn uploads(&mut self) -> Result<()> {
         let parcels = Trial::noise(1300 * KIB, 11);
         for upload in uploads(&self.rig.commands.gpu) {
-            let Rig { commands, courier, .. } = &mut self.rig;
+            let Rig { commands, courier, .. } = &mut *self.rig;
             let outcome = Trial::new(commands, upload, &parcels, 3)
                 .and_then(|mut trial| trial.verify(commands, courier));
             self.note(format!("upload {}", upload.name()), outcome.map(|()| 0.0))?;

@@ -60,8 +60,38 @@ impl DeviceMatrix {
         combine: Combine,
         biased: bool,
     ) -> Result<Case> {
+        let x = rig.random.values(tokens * self.layout.cols);
+        self.product_of(rig, method, x, combine, biased)
+    }
+
+    /// As in real models, a few inputs are huge: beyond half precision, or within it until they are summed.
+    pub fn product_of_outliers(
+        self: &Rc<Self>,
+        rig: &mut Rig,
+        method: Method,
+        tokens: u32,
+        combine: Combine,
+    ) -> Result<Case> {
+        let cols = self.layout.cols as usize;
+        let mut x = rig.random.values(tokens * self.layout.cols);
+        x[cols - 1] = 3e5;
+        x[(tokens as usize - 1) * cols + 40] = -7e4;
+        x[cols + 32..][..32].fill(5e4);
+        self.product_of(rig, method, x, combine, false)
+    }
+
+    fn product_of(
+        self: &Rc<Self>,
+        rig: &mut Rig,
+        method: Method,
+        x: Vec<f32>,
+        combine: Combine,
+        biased: bool,
+    ) -> Result<Case> {
         let (width, cols) = (self.matrix.0.rows, self.layout.cols);
-        let ((x, input), (held, output)) = (rig.noise(tokens * cols)?, rig.noise(tokens * width)?);
+        let tokens = x.len() as u32 / cols;
+        let input = rig.upload(&x)?;
+        let (held, output) = rig.noise(tokens * width)?;
         let (bias, vectors) = rig.noise(3 + width)?;
         let (recorded, known) = (self.clone(), self.clone());
         let weights = self.layout.rows.len() as u64 * u64::from(cols);

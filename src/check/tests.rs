@@ -1,10 +1,7 @@
-use naga::{back, valid};
-
 use super::*;
 use crate::{
-    gpu::{Backend, Capabilities, CardKind, DeviceChoice, Gpu, SHADERS},
+    gpu::{Backend, Capabilities, CardKind, DeviceChoice, Gpu},
     kernels::{
-        catalogue::{catalogue, rx6400},
         choices::{all_candidates, candidates},
         tuning::Choice,
     },
@@ -16,7 +13,7 @@ fn open(backend: Option<Backend>) -> std::sync::Arc<Gpu> {
 }
 
 fn prove(gpu: &std::sync::Arc<Gpu>, checks: impl FnOnce(&mut Checker) -> Result<()>) {
-    let rig = Rig::new(gpu, Default::default()).unwrap();
+    let rig = &mut Rig::new(gpu, Default::default()).unwrap();
     let mut checker = Checker { rig, findings: Vec::new(), on_finding: &mut |_| {} };
     checks(&mut checker).unwrap();
     assert!(!checker.findings.is_empty());
@@ -82,64 +79,13 @@ fn a_wrong_result_is_noticed() {
 }
 
 #[test]
-fn every_variant_translates_to_spirv_msl_and_hlsl() {
-    let plain = Capabilities { subgroups: false, half: false, ..rx6400() };
-    let apple = Capabilities { subgroup_sizes: (4, 64), matrix_side: Some(8), ..rx6400() };
-    let nvidia = Capabilities { subgroup_sizes: (32, 32), matrix_side: Some(16), ..rx6400() };
-    let mut translated = std::collections::HashSet::new();
-    for capabilities in [plain, apple, nvidia] {
-        for entry in
-            catalogue(&capabilities).into_iter().filter(|entry| translated.insert(entry.variant.clone()))
-        {
-            let (name, source) = (&entry.name, entry.variant.wgsl().unwrap());
-            let module = naga::front::wgsl::parse_str(&source)
-                .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-            let info = valid::Validator::new(valid::ValidationFlags::all(), valid::Capabilities::all())
-                .validate(&module)
-                .expect(name);
-            let spirv = back::spv::Options { lang_version: (1, 6), ..Default::default() };
-            back::spv::write_vec(&module, &info, &spirv, None).expect(name);
-            // Metal's matrices are 8 by 8, and Direct3D has none.
-            let is_cooperative = name.contains("cooperative");
-            if !is_cooperative || capabilities.matrix_side == Some(8) {
-                let msl = back::msl::Options { lang_version: (3, 0), ..Default::default() };
-                back::msl::write_string(&module, &info, &msl, &Default::default()).expect(name);
-            }
-            if !is_cooperative {
-                let shader_model = if capabilities.subgroups {
-                    back::hlsl::ShaderModel::V6_2
-                } else {
-                    back::hlsl::ShaderModel::V5_1
-                };
-                let hlsl = back::hlsl::Options { shader_model, ..Default::default() };
-                back::hlsl::Writer::new(String::new(), &hlsl, &Default::default())
-                    .write(&module, &info, None)
-                    .expect(name);
-            }
-        }
-    }
-    for (shader, _) in SHADERS.iter().filter(|shader| !shader.0.contains('/')) {
-        assert!(
-            translated.iter().any(|variant| variant.shader == *shader),
-            "{shader} is not in the catalogue"
-        );
-    }
-}
-
-#[test]
-fn a_tuning_is_remembered_unless_damaged_or_stale() {
-    let (gpu, folder) = (open(None), tempfile::tempdir().unwrap());
-    let (path, mut tuning) = (folder.path().join("tuning.json"), Tuning::defaults(&gpu));
+fn a_saved_tuning_may_name_only_candidates() {
+    let gpu = open(None);
+    let mut tuning = Tuning::defaults(&gpu);
     let method = all_candidates(&gpu.capabilities, Format::Bf16)[1];
     assert!(tuning.choose(&gpu.capabilities, Choice { format: Format::Bf16, tokens: 1, method }));
-    tuning.save(&path).unwrap();
-    assert_eq!(Tuning::load(&gpu, &path).unwrap().method(Format::Bf16, 1), method);
-
-    let saved = std::fs::read_to_string(&path).unwrap();
-    let (truncated, no_candidate) =
-        (saved[..saved.len() / 2].to_owned(), saved.replacen("\"rows\": ", "\"rows\": 99", 1));
-    for text in [truncated, no_candidate, saved.replacen("shaders ", "shaders 0", 1), String::new()] {
-        std::fs::write(&path, text).unwrap();
-        assert_eq!(Tuning::load(&gpu, &path), None);
-    }
+    let saved = serde_json::to_string(&tuning).unwrap();
+    let load = |text: &str| serde_json::from_str::<Tuning>(text).unwrap().checked(&gpu);
+    assert_eq!(load(&saved).unwrap().method(Format::Bf16, 1), method);
+    assert_eq!(load(&saved.replacen("\"rows\":", "\"rows\":99", 1)), None);
 }

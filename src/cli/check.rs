@@ -52,7 +52,7 @@ pub fn run(args: &Args) -> Outcome {
         ));
     };
     let mut checker = Checker {
-        rig: Rig::new(&gpu, INTERRUPT.clone())?,
+        rig: &mut Rig::new(&gpu, INTERRUPT.clone())?,
         findings: Vec::new(),
         on_finding: &mut on_finding,
     };

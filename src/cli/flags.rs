@@ -21,7 +21,7 @@ use crate::{
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
     /// An index from `sluice devices`, or part of a card's name [default: the best card]
-    #[arg(long, value_name = "INDEX|NAME")]
+    #[arg(long, value_name = "INDEX|NAME", env = "SLUICE_DEVICE")]
     device: Option<String>,
     /// The graphics interface
     #[arg(long)]

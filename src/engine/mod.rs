@@ -37,8 +37,8 @@ use crate::{
     error::Result,
     executor::Executor,
     gpu::{Commands, DeviceInfo, Gpu},
-    kernels::tuning::Tuning,
     trace::Trace,
+    tune::tune_if_new,
 };
 
 /// A model, ready to run on one GPU. Its plan, pipelines and buffers serve every request.
@@ -68,11 +68,13 @@ impl Engine {
     pub(crate) fn load(mut model: Model, gpu: &Arc<Gpu>, options: &Options, start: Instant) -> Result<Self> {
         // An earlier engine on this device may have left its own.
         gpu.ledger.set_budget(u64::MAX);
-        let (tensors, tuning) = (model.download()?, Arc::new(Tuning::for_adapter(gpu)));
+        let tensors = model.download()?;
         let mut planner = model.planner(&tensors, gpu, options)?;
         let budget = planner.budget.vram_bytes;
-        let speculation = DraftPlan::new(&model, &tensors, &mut planner, options, true)?
-            .start(&planner, gpu, &tuning, options)?;
+        let draft_plan = DraftPlan::new(&model, &tensors, &mut planner, options, true)?;
+        let matrices = planner.weights.matrices.iter().chain(&planner.weights.experts);
+        let tuning = Arc::new(tune_if_new(gpu, matrices, budget, &options.interrupt)?);
+        let speculation = draft_plan.start(&planner, gpu, &tuning, options)?;
         model.vision = Vision::find(&model, &tensors, &planner, options)?;
         let trace = Arc::new(if options.timeline { Trace::with_timeline() } else { Trace::default() });
         let commands = Commands::new(gpu, trace, options.interrupt.clone())?;

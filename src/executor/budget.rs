@@ -50,20 +50,21 @@ pub struct Budget {
     pub drafter_bytes: u64,
     /// The host memory that is available, less a margin.
     pub host_bytes: u64,
-    /// Device memory comes out of `host_bytes`.
-    pub one_pool: bool,
+    /// Device memory beyond this comes out of `host_bytes`: a discrete card's never does.
+    pub dedicated_bytes: u64,
     pub max_binding_bytes: u64,
 }
 
 impl Budget {
     pub fn find(gpu: &Gpu, settings: &Settings) -> Self {
-        // A software adapter's heap is a made-up figure.
-        let device = gpu.memory().filter(|_| !gpu.capabilities.is_software());
-        let one_pool = gpu.capabilities.shares_host_memory();
-        let mut budget =
-            Self::from_figures(system::available_memory(), device.map(|memory| memory.free_bytes), one_pool);
+        let device = gpu.memory();
+        let is_shared = gpu.capabilities.shares_host_memory();
+        let dedicated_bytes =
+            if is_shared { device.map_or(0, |memory| memory.carve_out_bytes) } else { u64::MAX };
+        let free = device.map(|memory| memory.free_bytes);
+        let mut budget = Self::from_figures(system::available_memory(), free, dedicated_bytes);
         budget.max_binding_bytes = gpu.capabilities.max_binding_bytes;
-        let free = device.map(|memory| memory.free_bytes).or(one_pool.then_some(budget.host_bytes));
+        let free = free.or(is_shared.then_some(budget.host_bytes));
         match (settings.vram_bytes, free) {
             (Some(cap), Some(free)) if cap > free + GIB / 2 => {
                 tracing::warn!(
@@ -84,18 +85,29 @@ impl Budget {
         budget
     }
 
-    fn from_figures(available_ram: u64, free_vram: Option<u64>, one_pool: bool) -> Self {
+    fn from_figures(available_ram: u64, free_vram: Option<u64>, dedicated_bytes: u64) -> Self {
         let host_bytes = available_ram - (available_ram / 10).max(GIB).min(available_ram / 2);
-        // The margin is for the driver's own allocations and the desktop.
-        let device = free_vram.map(|free| free - (free / 16).max(256 * MIB).min(free / 2));
-        let vram_bytes =
-            if one_pool { device.unwrap_or(u64::MAX).min(host_bytes) } else { device.unwrap_or(GIB) };
-        Self { vram_bytes, drafter_bytes: 0, host_bytes, one_pool, max_binding_bytes: 128 * MIB }
+        let unplanned = Self {
+            vram_bytes: 0,
+            drafter_bytes: 0,
+            host_bytes,
+            dedicated_bytes,
+            max_binding_bytes: 128 * MIB,
+        };
+        let guess = if dedicated_bytes == u64::MAX { GIB } else { host_bytes };
+        Self { vram_bytes: free_vram.map_or(guess, |free| unplanned.usable_bytes(free)), ..unplanned }
+    }
+
+    /// What may be taken of so much free device memory.
+    pub fn usable_bytes(&self, free_bytes: u64) -> u64 {
+        // For the driver's own allocations and the desktop.
+        let margin = (free_bytes / 16).max(256 * MIB).min(free_bytes / 2);
+        (free_bytes - margin).min(self.dedicated_bytes.saturating_add(self.host_bytes))
     }
 
     /// The host memory that is left once a plan has so much device memory.
     pub fn host_bytes_beside(&self, vram_bytes: u64) -> u64 {
-        self.host_bytes.saturating_sub(if self.one_pool { vram_bytes + self.drafter_bytes } else { 0 })
+        self.host_bytes.saturating_sub((vram_bytes + self.drafter_bytes).saturating_sub(self.dedicated_bytes))
     }
 }
 
@@ -125,11 +137,15 @@ mod tests {
 
     #[test]
     fn shared_memory_is_counted_once() {
-        let card = Budget::from_figures(20 * GIB, Some(4 * GIB), false);
+        let card = Budget::from_figures(20 * GIB, Some(4 * GIB), u64::MAX);
         assert_eq!((card.vram_bytes, card.host_bytes_beside(card.vram_bytes)), (3840 * MIB, 18 * GIB));
-        let unified = Budget::from_figures(20 * GIB, Some(16 * GIB), true);
+        let unified = Budget::from_figures(20 * GIB, Some(16 * GIB), 0);
         assert_eq!((unified.vram_bytes, unified.host_bytes_beside(unified.vram_bytes)), (15 * GIB, 3 * GIB));
-        let software = Budget::from_figures(20 * GIB, None, true);
+        let software = Budget::from_figures(20 * GIB, None, 0);
         assert_eq!((software.vram_bytes, software.host_bytes_beside(software.vram_bytes)), (18 * GIB, 0));
+        let carved_out = Budget::from_figures(20 * GIB, Some(96 * GIB), 96 * GIB);
+        assert_eq!((carved_out.vram_bytes, carved_out.host_bytes_beside(90 * GIB)), (90 * GIB, 18 * GIB));
+        let partly = Budget::from_figures(20 * GIB, Some(48 * GIB), 16 * GIB);
+        assert_eq!((partly.vram_bytes, partly.host_bytes_beside(20 * GIB)), (34 * GIB, 14 * GIB));
     }
 }

@@ -10,7 +10,7 @@ use crate::{error::Result, gpu::Commands};
 impl Executor {
     /// An executor with this plan, inside the same budget. It must be dropped before the next
     /// reservation here, which takes the memory back.
-    pub fn lend(&mut self, mut planner: Planner, plan: Plan) -> Result<Self> {
+    pub fn lend(&mut self, planner: Planner, plan: Plan) -> Result<Self> {
         let mut smaller = self.planner.clone();
         smaller.budget.vram_bytes = smaller.budget.vram_bytes.saturating_sub(plan.vram_bytes);
         match &self.plan {
@@ -23,8 +23,8 @@ impl Executor {
                 None => self.free_all()?,
             },
         }
-        planner.settings.upload = self.upload;
         let mut borrower = Self::new(Commands::beside(&self.commands)?, planner, self.tuning.clone());
+        borrower.upload = self.upload;
         borrower.adopt(plan)?;
         Ok(borrower)
     }

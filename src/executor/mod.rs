@@ -8,6 +8,7 @@ mod pass;
 mod plan;
 #[cfg(test)]
 mod plan_tests;
+mod pressure;
 mod resources;
 mod routing;
 mod rows;

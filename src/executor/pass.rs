@@ -97,6 +97,7 @@ impl Executor {
         let mut summaries = vec![Summary::default(); rows.selected.len()];
         courier.read(commands, &workspace.summaries, 0, bytemuck::cast_slice_mut(&mut summaries))?;
         commands.finish()?;
+        commands.gpu.save_pipelines();
         let activity = if program.pixels.is_some() { Activity::TowerPass } else { Activity::Pass };
         commands.trace.record(activity, start, start.elapsed());
         if summaries.iter().any(|summary| summary.non_finite != 0 || summary.best >= program.vocabulary()) {

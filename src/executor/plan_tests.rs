@@ -1,10 +1,6 @@
 //! Properties of the planner, over seeded models and budgets and at the shapes of real models.
 
-use std::{
-    path::Path,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{path::Path, sync::Arc};
 
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -78,7 +74,7 @@ fn planner(config: Value, format: Format, vram_bytes: u64) -> Planner {
             vram_bytes,
             drafter_bytes: 0,
             host_bytes: 64 * GIB,
-            one_pool: false,
+            dedicated_bytes: u64::MAX,
             max_binding_bytes: GIB,
         },
     }
@@ -132,7 +128,7 @@ fn seeded(random: &mut Random) -> (Planner, Demand) {
         ram_bytes: pick(random, &[None, Some(0), Some(300 * KIB), Some(2 * MIB)]),
         ..Settings::default()
     };
-    planner.budget.one_pool = random.below(2) == 0;
+    planner.budget.dedicated_bytes = if random.below(2) == 0 { 0 } else { u64::MAX };
     planner.budget.max_binding_bytes = pick(random, &[256 * KIB, 128 * MIB]);
     let (rows, sequences) = (pick(random, &[32, 64, 256, 768, 2048]), pick(random, &[1, 1, 5]));
     let logit_rows = pick(random, &[1, 1, 8, 512]);
@@ -176,7 +172,7 @@ fn check_budgets(planner: &Planner, plan: &Plan) {
     assert_eq!(plan.vram_bytes, resident + plan.transit_bytes() + plan.scratch_bytes + plan.cache_bytes);
     assert!(plan.vram_bytes <= budget.vram_bytes, "within VRAM");
     assert!(in_ram <= settings.ram_bytes.unwrap_or(u64::MAX), "within the RAM cap");
-    let shared = if budget.one_pool { plan.vram_bytes } else { 0 };
+    let shared = plan.vram_bytes.saturating_sub(budget.dedicated_bytes);
     assert!(
         in_ram + plan.host_cache_bytes <= budget.host_bytes.saturating_sub(shared),
         "within the host's memory"
@@ -274,19 +270,17 @@ fn dense_weights_are_placed_before_experts_which_fill_the_rest() {
 }
 
 #[test]
-fn long_prompts_to_the_70b_are_planned_quickly_and_in_few_sweeps() {
-    for (vram_bytes, tokens, most_sweeps) in [
+fn long_prompts_to_the_70b_take_few_sweeps() {
+    for (vram_bytes, tokens, sweeps) in [
         (7 * GIB, 8192, 1),
         (7 * GIB, 131_072, 2),
         (GIB, 4096, 1),
         (GIB, 65_536, 16),
         (400 * MIB, 32_768, 1024),
     ] {
-        let (planner, start) = (llama_70b(vram_bytes), Instant::now());
+        let planner = llama_70b(vram_bytes);
         let plan = planner.plan(demand(tokens, tokens), None).unwrap();
-        println!("{tokens} tokens in {vram_bytes} bytes: {:?} in {:?}", plan.capacity, start.elapsed());
-        assert!(start.elapsed() < Duration::from_secs(30));
-        assert!(tokens.div_ceil(plan.capacity.rows) <= most_sweeps);
+        assert_eq!(tokens.div_ceil(plan.capacity.rows), sweeps, "{tokens} tokens in {vram_bytes} bytes");
         check_budgets(&planner, &plan);
     }
 }

@@ -1,13 +1,11 @@
 //! The executor's memory: made to a plan, reused by every pass, and remade when the demand changes.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
 
 use super::{
     cut::Cut,
     plan::{Demand, MIN_ROWS, Plan, Planner},
+    pressure::Pressure,
     sequences::{MAX_BRANCH, SequenceId, Sequences},
     store::{Buffers, Store},
     workspace::{Capacity, Parts, Workspace},
@@ -17,13 +15,11 @@ use crate::{
     error::{Error, Result},
     gpu::{Buffer, Commands, Courier, Usage},
     kernels::{attention::PAGE_TOKENS, tuning::Tuning},
-    size::{MIB, Size},
-    stream::{StreamOptions, Streamer, Upload, choose_upload},
+    stream::{StreamOptions, Streamer, Upload, choose_upload, pinning_pays},
 };
 
 /// The cache grows by at least this many pages, or by a quarter.
 const PAGE_STEP: u32 = 16;
-const BUDGET_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Executor {
     pub commands: Commands,
@@ -46,7 +42,7 @@ pub struct Executor {
     pub(super) upload: Option<Upload>,
     /// The plan leaves room for another program, which is gone by the next reservation.
     pub(super) has_lent: bool,
-    budget_checked: Instant,
+    pub(super) pressure: Pressure,
 }
 
 impl Executor {
@@ -69,7 +65,7 @@ impl Executor {
             travelling: Vec::new(),
             least_pages: 1,
             has_lent: false,
-            budget_checked: Instant::now(),
+            pressure: Pressure::default(),
         }
     }
 
@@ -78,7 +74,9 @@ impl Executor {
     }
 
     pub fn upload(&self) -> Upload {
-        self.upload.unwrap_or(Upload::Ring)
+        let streamers = self.streamer.iter().chain(&self.experts);
+        let mut streaming = streamers.filter(|streamer| streamer.layout().slots > 0);
+        streaming.find_map(Streamer::upload).or(self.upload).unwrap_or(Upload::Ring)
     }
 
     /// Has the next plan hold so many tokens, so that a budget too small for them is refused at once.
@@ -161,7 +159,7 @@ impl Executor {
             roomy.rows = least.rows.max(roomy.branch_rows.next_power_of_two());
         }
         loop {
-            let cut = self.cut();
+            let cut = self.cut().filter(|_| !std::mem::take(&mut self.pressure.wants_new_cut));
             let plan =
                 self.planner.plan(roomy, cut.as_ref()).or_else(|_| self.planner.plan(least, cut.as_ref()))?;
             let planned_bytes = plan.vram_bytes;
@@ -177,30 +175,6 @@ impl Executor {
         }
     }
 
-    /// Goes below what the plan took, which may be far less than the budget allowed.
-    fn shrink_budget(&mut self, planned_bytes: u64, demand: Demand, cause: &str) {
-        self.plan = None;
-        self.planner.budget.vram_bytes = (planned_bytes / 8 * 7).max(self.planner.minimum_bytes(demand));
-        tracing::warn!("{cause}; planning again with {}", Size(self.planner.budget.vram_bytes));
-    }
-
-    /// Drivers page to system RAM rather than fail, so another program's demands show only here.
-    fn heed_driver_budget(&mut self) {
-        let gpu = &self.commands.gpu;
-        if self.planner.settings.vram_bytes.is_none()
-            && !gpu.capabilities.is_software()
-            && self.budget_checked.elapsed() > BUDGET_CHECK_INTERVAL
-        {
-            self.budget_checked = Instant::now();
-            let can_shrink = |plan: &Plan| self.planner.minimum_bytes(plan.demand) <= plan.vram_bytes / 8 * 7;
-            if gpu.memory().is_some_and(|memory| memory.free_bytes < 32 * MIB)
-                && let Some(plan) = self.plan.as_ref().filter(|plan| can_shrink(plan))
-            {
-                self.shrink_budget(plan.vram_bytes, plan.demand, "the driver's memory budget shrank");
-            }
-        }
-    }
-
     /// Frees before it allocates, so that the change stays within the budget too.
     pub(super) fn adopt(&mut self, plan: Plan) -> Result<()> {
         self.plan = None;
@@ -212,7 +186,8 @@ impl Executor {
             none => none.insert(Courier::new(&gpu, plan.courier_bytes)?),
         };
         if let (None, Some(layout)) = (self.upload, plan.streamed_layout()) {
-            // The probe borrows the memory of the transit buffers.
+            // The probe borrows the memory of the workspace and the transit buffers.
+            self.workspace = None;
             (self.streamer.iter_mut().chain(&mut self.experts))
                 .try_for_each(|streamer| streamer.free_transit(commands))?;
             self.upload = Some(choose_upload(commands, courier, layout)?);
@@ -245,7 +220,15 @@ impl Executor {
         let settings = &self.planner.settings;
         let (fill_caching, disk_caching) = settings.page_cache.caching(plan.layouts(), plan.spare_host_bytes);
         let upload = self.upload.unwrap_or(Upload::Ring);
-        let options = StreamOptions { upload, prefetch: !settings.no_prefetch, fill_caching, disk_caching };
+        let options = StreamOptions {
+            upload,
+            may_fall_back: settings.upload.is_none(),
+            pins_tier: upload == Upload::Imported && pinning_pays(commands, &plan.layout)?,
+            least_transit_bytes: 0,
+            prefetch: !settings.no_prefetch,
+            fill_caching,
+            disk_caching,
+        };
         let streamer = match &mut self.streamer {
             Some(streamer) => streamer,
             none => none.insert(Streamer::new(commands, plan.layout.clone(), settings.read_limit)?),

@@ -64,6 +64,11 @@ impl CardKind {
     }
 }
 
+pub fn driver_of(adapter: &wgpu::Adapter) -> String {
+    let info = adapter.get_info();
+    format!("{} {}", info.driver, info.driver_info).trim().to_owned()
+}
+
 /// One physical card, with an adapter for each backend that reaches it, the preferred one first.
 pub struct Card {
     pub adapters: Vec<wgpu::Adapter>,
@@ -151,6 +156,16 @@ impl DeviceChoice {
         }
         let cards = cards();
         self.among(&cards).ok_or_else(|| self.not_found(&cards))
+    }
+
+    /// The other adapters of the card that this one belongs to, unless a backend was named.
+    pub(super) fn other_backends(&self, tried: &wgpu::AdapterInfo) -> Vec<wgpu::Adapter> {
+        if self.backend.is_some() {
+            return Vec::new();
+        }
+        let is_tried = |adapter: &wgpu::Adapter| adapter.get_info() == *tried;
+        let card = cards().into_iter().find(|card| card.adapters.iter().any(is_tried));
+        card.into_iter().flat_map(|card| card.adapters).filter(|adapter| !is_tried(adapter)).collect()
     }
 
     fn among(&self, cards: &[Card]) -> Option<wgpu::Adapter> {

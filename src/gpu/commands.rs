@@ -12,10 +12,12 @@ use std::{
 };
 
 use super::{
+    buffer::{Binding, Buffer, Usage},
     device::Gpu,
-    ledger::{Buffer, Usage},
-    pipelines::{Pipeline, Variant},
+    pipelines::Pipeline,
+    receipts::Receipts,
     timer::Timer,
+    variant::Variant,
 };
 use crate::{
     error::{Error, Result},
@@ -26,30 +28,10 @@ use crate::{
 const PARAMETER_BYTES: usize = 256;
 /// Few enough that the GPU starts on a pass while the host still records it.
 const DISPATCHES_PER_SUBMISSION: usize = 64;
+/// Beside a dispatch come the receipts of the copies before it, of its pass and of the copies after it.
+const PARAMETER_BLOCKS: usize = DISPATCHES_PER_SUBMISSION + 3;
 /// Bind groups are cached up to this number, then made afresh.
 const MAX_BIND_GROUPS: usize = 1 << 16;
-
-#[derive(Clone, Copy)]
-pub struct Binding<'a> {
-    buffer: &'a Buffer,
-    offset: u64,
-    bytes: u64,
-    pub(super) writable: bool,
-}
-
-impl Buffer {
-    pub fn read(&self) -> Binding<'_> {
-        self.read_range(0..self.bytes())
-    }
-
-    pub fn read_range(&self, range: Range<u64>) -> Binding<'_> {
-        Binding { buffer: self, offset: range.start, bytes: range.end - range.start, writable: false }
-    }
-
-    pub fn write(&self) -> Binding<'_> {
-        Binding { writable: true, ..self.read() }
-    }
-}
 
 pub struct Dispatch<'a> {
     pub variant: &'a Variant,
@@ -71,6 +53,10 @@ pub struct Commands {
     interrupt: Arc<AtomicBool>,
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
+    /// Copies or writes were recorded since the last receipt.
+    copies_lack_receipt: bool,
+    receipts: Receipts,
+    receipt_kernel: (Arc<Pipeline>, wgpu::BindGroup),
     parameters: Vec<u8>,
     parameter_buffer: Buffer,
     bind_groups: HashMap<Vec<u64>, wgpu::BindGroup>,
@@ -84,11 +70,20 @@ pub struct Commands {
 
 impl Commands {
     /// The device memory that a `Commands` takes, at most.
-    pub const BYTES: u64 = (PARAMETER_BYTES * DISPATCHES_PER_SUBMISSION) as u64 + Timer::BYTES;
+    pub const BYTES: u64 = (PARAMETER_BYTES * PARAMETER_BLOCKS) as u64 + Timer::BYTES + Receipts::BYTES;
 
     pub fn new(gpu: &Arc<Gpu>, trace: Arc<Trace>, interrupt: Arc<AtomicBool>) -> Result<Self> {
+        let parameter_buffer =
+            gpu.allocate("parameters", (PARAMETER_BYTES * PARAMETER_BLOCKS) as u64, Usage::Uniform)?;
+        let receipts = Receipts::new(gpu)?;
+        let log = [receipts.log.write()];
+        let pipeline = gpu.pipeline(&Variant::new("receipt.wgsl", &[]), &log)?;
+        let bind_group = create_bind_group(gpu, &pipeline, &parameter_buffer, &log);
         Ok(Self {
-            parameter_buffer: gpu.allocate("parameters", Self::BYTES - Timer::BYTES, Usage::Uniform)?,
+            parameter_buffer,
+            receipts,
+            receipt_kernel: (pipeline, bind_group),
+            copies_lack_receipt: false,
             timer: gpu.capabilities.timestamps.then(|| Timer::new(gpu)).transpose()?,
             gpu: gpu.clone(),
             trace,
@@ -116,7 +111,7 @@ impl Commands {
 
     pub fn dispatch(&mut self, dispatch: Dispatch) -> Result<()> {
         self.check_interrupt()?;
-        if self.parameters.len() == PARAMETER_BYTES * DISPATCHES_PER_SUBMISSION
+        if self.parameters.len() >= PARAMETER_BYTES * DISPATCHES_PER_SUBMISSION
             || self.recorded_work + dispatch.work > self.gpu.capabilities.work_limit()
         {
             self.submit()?;
@@ -127,17 +122,23 @@ impl Commands {
             Some(pass) => pass,
             None => self.begin_pass()?,
         };
-        let offset = self.parameters.len();
-        self.parameters.extend_from_slice(bytemuck::cast_slice(dispatch.parameters));
-        self.parameters.resize(offset + PARAMETER_BYTES, 0);
+        let offset = self.add_parameters(dispatch.parameters);
         pass.set_pipeline(&pipeline.raw);
-        pass.set_bind_group(0, &bind_group, &[offset as u32]);
+        pass.set_bind_group(0, &bind_group, &[offset]);
         let [x, y, z] = dispatch.workgroups;
         pass.dispatch_workgroups(x, y, z);
         self.pass = Some(pass);
         self.recorded_work += dispatch.work;
         self.trace.count(|counts| counts.dispatches += 1);
         Ok(())
+    }
+
+    /// Gives their place in the parameter buffer.
+    fn add_parameters(&mut self, words: &[u32]) -> u32 {
+        let offset = self.parameters.len();
+        self.parameters.extend_from_slice(bytemuck::cast_slice(words));
+        self.parameters.resize(offset + PARAMETER_BYTES, 0);
+        offset as u32
     }
 
     fn bind_group(&mut self, pipeline: &Pipeline, bindings: &[Binding]) -> wgpu::BindGroup {
@@ -150,20 +151,7 @@ impl Commands {
         if self.bind_groups.len() == MAX_BIND_GROUPS {
             self.bind_groups.clear();
         }
-        let parameters = self.parameter_buffer.read_range(0..PARAMETER_BYTES as u64);
-        let entries: Vec<_> = (std::iter::once(&parameters).chain(bindings).zip(0..))
-            .map(|(b, binding)| wgpu::BindGroupEntry {
-                binding,
-                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-                    buffer: &b.buffer.raw,
-                    offset: b.offset,
-                    size: NonZeroU64::new(b.bytes),
-                }),
-            })
-            .collect();
-        let descriptor =
-            wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-        let group = self.gpu.device.create_bind_group(&descriptor);
+        let group = create_bind_group(&self.gpu, pipeline, &self.parameter_buffer, bindings);
         self.bind_groups.insert(self.bind_key.clone(), group.clone());
         group
     }
@@ -177,6 +165,7 @@ impl Commands {
 
     fn begin_pass(&mut self) -> Result<wgpu::ComputePass<'static>> {
         let span = self.begin_span(Activity::Compute)?;
+        self.end_copies();
         let timestamp_writes = span.as_ref().map(|(query_set, start)| wgpu::ComputePassTimestampWrites {
             query_set,
             beginning_of_pass_write_index: Some(*start),
@@ -186,13 +175,41 @@ impl Commands {
         Ok(self.encoder().begin_compute_pass(&descriptor).forget_lifetime())
     }
 
+    fn end_pass(&mut self) {
+        let Some(mut pass) = self.pass.take() else { return };
+        let receipt = self.receipts.issue();
+        let offset = self.add_parameters(&[receipt.number, receipt.entry]);
+        let (pipeline, bind_group) = &self.receipt_kernel;
+        pass.set_pipeline(&pipeline.raw);
+        pass.set_bind_group(0, bind_group, &[offset]);
+        pass.dispatch_workgroups(1, 1, 1);
+    }
+
+    /// The number travels with the parameters, so its arrival proves the queue's writes too.
+    fn end_copies(&mut self) {
+        if std::mem::take(&mut self.copies_lack_receipt) {
+            let receipt = self.receipts.issue();
+            let offset = self.add_parameters(&[receipt.number]);
+            let source = self.parameter_buffer.raw.clone();
+            let log = self.receipts.log.raw.clone();
+            self.encoder().copy_buffer_to_buffer(
+                &source,
+                offset.into(),
+                &log,
+                4 * u64::from(receipt.entry),
+                4,
+            );
+        }
+    }
+
     /// Ends any compute pass.
     fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
-        self.pass = None;
+        self.end_pass();
         self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()))
     }
 
     pub fn copy(&mut self, source: &Buffer, range: Range<u64>, target: &Buffer, offset: u64) {
+        self.copies_lack_receipt = true;
         self.encoder().copy_buffer_to_buffer(
             &source.raw,
             range.start,
@@ -222,12 +239,21 @@ impl Commands {
         self.gpu.queue.write_buffer(&buffer.raw, offset, bytes);
         // Opens an encoder, so that the next `submit` carries the write.
         self.encoder();
+        self.copies_lack_receipt = true;
         Ok(())
     }
 
     /// Submits what is recorded. Blocks while much work is queued, so that an interrupt is seen soon.
     pub fn submit(&mut self) -> Result<Submission> {
-        self.pass = None;
+        if self.receipts.is_nearly_full() {
+            self.finish_verified()?;
+        }
+        self.submit_recorded()
+    }
+
+    fn submit_recorded(&mut self) -> Result<Submission> {
+        self.end_pass();
+        self.end_copies();
         let Some(encoder) = self.encoder.take() else { return Ok(self.submitted) };
         let parameters = std::mem::take(&mut self.parameters);
         let work = std::mem::take(&mut self.recorded_work);
@@ -279,6 +305,18 @@ impl Commands {
         self.wait(last)
     }
 
+    /// Finishes, and fails unless all the work so far really ran.
+    pub fn finish_verified(&mut self) -> Result<()> {
+        self.end_pass();
+        self.end_copies();
+        let log = self.receipts.log.raw.clone();
+        let readback = self.receipts.readback.raw.clone();
+        self.encoder().copy_buffer_to_buffer(&log, 0, &readback, 0, None);
+        let last = self.submit_recorded()?;
+        self.wait(last)?;
+        self.receipts.verify(&self.gpu)
+    }
+
     /// Finishes, and lets go of every buffer that was bound, so that dropping one frees it.
     pub fn release_buffers(&mut self) -> Result<()> {
         self.finish()?;
@@ -291,4 +329,25 @@ impl Commands {
         self.finish()?;
         self.timer.as_mut().map_or(Ok(()), |timer| timer.collect(&self.gpu, &self.trace))
     }
+}
+
+fn create_bind_group(
+    gpu: &Gpu,
+    pipeline: &Pipeline,
+    parameters: &Buffer,
+    bindings: &[Binding],
+) -> wgpu::BindGroup {
+    let parameters = parameters.read_range(0..PARAMETER_BYTES as u64);
+    let entries: Vec<_> = (std::iter::once(&parameters).chain(bindings).zip(0..))
+        .map(|(b, binding)| wgpu::BindGroupEntry {
+            binding,
+            resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer: &b.buffer.raw,
+                offset: b.offset,
+                size: NonZeroU64::new(b.bytes),
+            }),
+        })
+        .collect();
+    let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
+    gpu.device.create_bind_group(&descriptor)
 }

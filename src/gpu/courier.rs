@@ -1,9 +1,9 @@
 //! Moves anything but weights between host and device, through two fixed buffers.
 
 use super::{
+    buffer::{Buffer, Usage},
     commands::Commands,
     device::Gpu,
-    ledger::{Buffer, Usage},
 };
 use crate::error::Result;
 
@@ -62,7 +62,7 @@ impl Courier {
         let piece_bytes = self.inbound.bytes() as usize;
         for (piece, at) in bytes.chunks_mut(piece_bytes).zip((offset..).step_by(piece_bytes)) {
             commands.copy(source, at..at + piece.len() as u64, &self.inbound, 0);
-            commands.finish()?;
+            commands.finish_verified()?;
             commands.gpu.read_mapped(&self.inbound, piece)?;
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::{device::Gpu, ledger::Buffer, mapping::Window};
+use super::{buffer::Buffer, device::Gpu, ledger::Claim, mapping::Window};
 use crate::{
     error::{Error, Result},
     size::Size,
@@ -31,14 +31,12 @@ impl HostBlock {
         Ok(Self { memory: Arc::new(memory.into()), imported: None })
     }
 
-    /// Pins the block and shows it to the GPU, if the driver will have it.
-    pub fn import(&mut self, gpu: &Gpu) -> bool {
-        if self.imported.is_none() && gpu.imports_host_memory {
-            #[cfg(not(target_vendor = "apple"))]
-            let imported = super::vulkan_import::import(gpu, &self.memory);
-            #[cfg(target_vendor = "apple")]
-            let imported = None;
-            self.imported = imported;
+    /// Pins the block and shows it to the GPU, if the budget and the driver will have it.
+    #[cfg_attr(target_vendor = "apple", expect(unused_variables))]
+    pub fn import(&mut self, gpu: &Gpu, claim: Claim) -> bool {
+        #[cfg(not(target_vendor = "apple"))]
+        if self.imported.is_none() {
+            self.imported = super::vulkan::import(gpu, &self.memory, claim);
         }
         self.imported.is_some()
     }

@@ -1,43 +1,116 @@
-//! The one source of device memory, which refuses to pass the budget.
+//! Counts what is taken from each of the driver's heaps, and refuses to pass their budgets.
+//!
+//! Drivers grant more than a heap holds, and then page or lose the device.
 
 use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use wgpu::BufferUsages as Uses;
-
-use super::device::Gpu;
+use super::heaps::{DeviceMemory, StagingHeap};
 use crate::{
     error::{Error, Result},
-    size::Size,
+    size::{MIB, Size},
 };
 
-pub struct Ledger {
+/// However full a heap seems, the few small buffers that no run can do without are tried.
+const LEAST_BUDGET: u64 = 16 * MIB;
+
+/// How badly memory in the host heap or the BAR is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    Needed,
+    /// It only saves time, so it leaves a third of the budget to what is needed later.
+    Spare,
+}
+
+struct Account {
     budget: AtomicU64,
     used: AtomicU64,
     peak: AtomicU64,
+}
+
+impl Account {
+    fn new(budget: u64) -> Arc<Self> {
+        Arc::new(Self { budget: budget.into(), used: 0.into(), peak: 0.into() })
+    }
+
+    /// The rest is for the driver's own buffers, and for what it evicts from VRAM.
+    fn within(free_bytes: Option<u64>) -> Arc<Self> {
+        Self::new(free_bytes.map_or(u64::MAX, |free| (free / 4 * 3).max(LEAST_BUDGET)))
+    }
+
+    fn limit(&self, claim: Claim) -> u64 {
+        let budget = self.budget.load(Relaxed);
+        if claim == Claim::Needed { budget } else { budget / 3 * 2 }
+    }
+
+    fn charge(self: &Arc<Self>, bytes: u64, limit: u64) -> Option<Charge> {
+        let add = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= limit);
+        let before = self.used.fetch_update(Relaxed, Relaxed, add).ok()?;
+        self.peak.fetch_max(before + bytes, Relaxed);
+        Some(Charge { account: self.clone(), bytes })
+    }
+
+    fn refusal(&self, label: &str, bytes: u64, remedy: &str) -> Error {
+        let used = Size(self.used.load(Relaxed));
+        let budget = Size(self.budget.load(Relaxed));
+        Error::OutOfMemory(format!("{label} needs {}, with {used} of {budget} in use{remedy}", Size(bytes)))
+    }
+}
+
+/// Gives its bytes back when it is dropped.
+pub(super) struct Charge {
+    account: Arc<Account>,
+    bytes: u64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.account.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+pub struct Ledger {
+    device: Arc<Account>,
+    /// What is staged in a small BAR counts here and as device memory.
+    bar: Arc<Account>,
+    /// Host memory that is pinned for the GPU.
+    host: Arc<Account>,
+    /// The driver has one heap, which pinned memory shares with device memory.
+    has_one_heap: bool,
+    pub(super) staging: StagingHeap,
     allocations: AtomicU64,
 }
 
-impl Default for Ledger {
-    fn default() -> Self {
-        Self { budget: u64::MAX.into(), used: 0.into(), peak: 0.into(), allocations: 0.into() }
-    }
-}
-
 impl Ledger {
-    pub fn set_budget(&self, bytes: u64) {
-        self.budget.store(bytes, Relaxed);
+    /// Device memory is unlimited until [`Self::set_budget`].
+    pub(super) fn new(memory: Option<DeviceMemory>) -> Self {
+        let staging = memory.map_or(StagingHeap::Device, |memory| memory.staging);
+        let free_bar_bytes = match staging {
+            StagingHeap::Bar { free_bytes } => Some(free_bytes),
+            _ => None,
+        };
+        Self {
+            device: Account::new(u64::MAX),
+            bar: Account::within(free_bar_bytes),
+            host: Account::within(memory.map(|memory| memory.free_host_bytes.unwrap_or(memory.free_bytes))),
+            has_one_heap: memory.is_some_and(|memory| memory.free_host_bytes.is_none()),
+            staging,
+            allocations: 0.into(),
+        }
     }
 
-    #[cfg(test)]
+    pub fn set_budget(&self, bytes: u64) {
+        self.device.budget.store(bytes, Relaxed);
+    }
+
     pub fn used_bytes(&self) -> u64 {
-        self.used.load(Relaxed)
+        self.device.used.load(Relaxed)
     }
 
     pub fn peak_bytes(&self) -> u64 {
-        self.peak.load(Relaxed)
+        self.device.peak.load(Relaxed)
     }
 
     /// How many buffers were ever made.
@@ -45,110 +118,75 @@ impl Ledger {
         self.allocations.load(Relaxed)
     }
 
-    fn charge(self: &Arc<Self>, label: &str, bytes: u64) -> Result<Charge> {
-        let budget = self.budget.load(Relaxed);
-        let before = (self.used)
-            .fetch_update(Relaxed, Relaxed, |used| used.checked_add(bytes).filter(|&sum| sum <= budget))
-            .map_err(|used| {
-                let (bytes, used, budget) = (Size(bytes), Size(used), Size(budget));
-                Error::OutOfMemory(format!(
-                    "{label} needs {bytes}, with {used} of {budget} in use; raise --vram"
-                ))
-            })?;
-        self.peak.fetch_max(before + bytes, Relaxed);
-        Ok(Charge { ledger: self.clone(), bytes })
-    }
-}
-
-struct Charge {
-    ledger: Arc<Ledger>,
-    bytes: u64,
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.ledger.used.fetch_sub(self.bytes, Relaxed);
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Usage {
-    /// Read and written by kernels and copies.
-    Storage,
-    /// Written by the host, then copied from.
-    Staging,
-    /// Written by the host and read by kernels where it lies.
-    MappedStorage,
-    /// Copied to, then read by the host.
-    Readback,
-    Uniform,
-    QueryResults,
-}
-
-pub struct Buffer {
-    pub(super) raw: wgpu::Buffer,
-    /// Never reused, so it can key a cache.
-    pub(super) id: u64,
-    _charge: Charge,
-}
-
-impl Buffer {
-    /// What the ledger charges for a buffer of this size. Every binding offset is aligned likewise.
-    pub const fn padded(bytes: u64) -> u64 {
-        if bytes == 0 { 256 } else { bytes.next_multiple_of(256) }
+    /// The most that may be pinned for the sake of speed alone.
+    pub fn pinnable_bytes(&self) -> u64 {
+        self.host.limit(Claim::Spare).saturating_sub(if self.has_one_heap { self.used_bytes() } else { 0 })
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.raw.size()
-    }
-}
-
-impl Gpu {
-    pub fn allocate(&self, label: &str, bytes: u64, usage: Usage) -> Result<Buffer> {
-        let size = Buffer::padded(bytes);
-        let charge = self.ledger.charge(label, size)?;
-        let usage = match usage {
-            Usage::Storage => Uses::STORAGE | Uses::COPY_SRC | Uses::COPY_DST,
-            Usage::Staging => Uses::MAP_WRITE | Uses::COPY_SRC,
-            Usage::MappedStorage => Uses::MAP_WRITE | Uses::COPY_SRC | Uses::STORAGE,
-            Usage::Readback => Uses::MAP_READ | Uses::COPY_DST,
-            Usage::Uniform => Uses::UNIFORM | Uses::STORAGE | Uses::COPY_DST,
-            Usage::QueryResults => Uses::QUERY_RESOLVE | Uses::COPY_SRC,
-        };
-        let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        let descriptor =
-            wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
-        let raw = self.device.create_buffer(&descriptor);
-        if pollster::block_on(scope.pop()).is_some() {
-            return Err(Error::OutOfMemory(format!(
-                "the driver refused {} for {label}; lower --vram, or close other programs that use the GPU",
-                Size(size)
-            )));
-        }
-        self.check()?;
-        Ok(Buffer { raw, id: self.ledger.allocations.fetch_add(1, Relaxed), _charge: charge })
+    pub(super) fn next_buffer_id(&self) -> u64 {
+        self.allocations.fetch_add(1, Relaxed)
     }
 
-    /// Wraps a buffer that lies in host memory, and so costs the budget nothing.
-    #[cfg(not(target_vendor = "apple"))]
-    pub(super) fn adopt(&self, raw: wgpu::Buffer) -> Buffer {
-        let charge = Charge { ledger: self.ledger.clone(), bytes: 0 };
-        Buffer { raw, id: self.ledger.allocations.fetch_add(1, Relaxed), _charge: charge }
+    pub(super) fn charge_device(&self, label: &str, bytes: u64) -> Result<Charge> {
+        let charge = self.device.charge(bytes, self.device.limit(Claim::Needed));
+        charge.ok_or_else(|| self.device.refusal(label, bytes, "; raise --vram"))
+    }
+
+    pub(super) fn charge_bar(&self, label: &str, bytes: u64, claim: Claim) -> Result<Charge> {
+        let charge = self.bar.charge(bytes, self.bar.limit(claim));
+        charge.ok_or_else(|| self.bar.refusal(label, bytes, " in the card's BAR; turn on resizable BAR"))
+    }
+
+    pub(super) fn charge_host(&self, label: &str, bytes: u64, claim: Claim) -> Result<Charge> {
+        let limit = if claim == Claim::Needed { self.host.limit(claim) } else { self.pinnable_bytes() };
+        let remedy = " in the driver's host heap; close other programs that use the GPU, or lower --vram";
+        self.host.charge(bytes, limit).ok_or_else(|| self.host.refusal(label, bytes, remedy))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::size::GIB;
+
+    fn card(free_host_bytes: Option<u64>) -> Ledger {
+        Ledger::new(Some(DeviceMemory {
+            total_bytes: 4 * GIB,
+            free_bytes: 4 * GIB,
+            carve_out_bytes: 0,
+            staging: StagingHeap::Bar { free_bytes: 256 * MIB },
+            free_host_bytes,
+        }))
+    }
 
     #[test]
     fn refuses_to_pass_the_budget_and_remembers_the_peak() {
-        let ledger = Arc::new(Ledger::default());
+        let ledger = Ledger::new(None);
         ledger.set_budget(1000);
-        let first = ledger.charge("first", 600).unwrap();
-        assert!(matches!(ledger.charge("second", 401), Err(Error::OutOfMemory(_))));
-        let second = ledger.charge("second", 400).unwrap();
+        let first = ledger.charge_device("first", 600).unwrap();
+        assert!(matches!(ledger.charge_device("second", 401), Err(Error::OutOfMemory(_))));
+        let second = ledger.charge_device("second", 400).unwrap();
         drop((first, second));
         assert_eq!((ledger.used_bytes(), ledger.peak_bytes()), (0, 1000));
+    }
+
+    #[test]
+    fn what_only_saves_time_takes_half_a_heap_and_leaves_room_for_what_is_needed() {
+        let ledger = card(Some(16 * GIB));
+        let _tier = ledger.charge_host("tier", 8 * GIB, Claim::Spare).unwrap();
+        assert!(ledger.charge_host("tier", 1, Claim::Spare).is_err());
+        let _staging = ledger.charge_host("staging", 4 * GIB, Claim::Needed).unwrap();
+        assert!(ledger.charge_host("staging", 1, Claim::Needed).is_err());
+
+        let _ring = ledger.charge_bar("staging", 128 * MIB, Claim::Spare).unwrap();
+        assert!(ledger.charge_bar("staging", 1, Claim::Spare).is_err());
+        assert!(ledger.charge_bar("transfers", 2 * MIB, Claim::Needed).is_ok());
+    }
+
+    #[test]
+    fn on_one_heap_device_memory_leaves_less_to_pin() {
+        let ledger = card(None);
+        let _weights = ledger.charge_device("weights", GIB).unwrap();
+        assert_eq!(ledger.pinnable_bytes(), GIB);
     }
 }

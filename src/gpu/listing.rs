@@ -3,8 +3,9 @@
 use serde::Serialize;
 
 use super::{
-    adapter::{Backend, CardKind, cards},
-    free_memory,
+    adapter::{Backend, CardKind, cards, driver_of},
+    heaps,
+    opening::offered_features,
 };
 
 #[derive(Serialize)]
@@ -26,11 +27,6 @@ pub struct AdapterDescription {
     pub features: Vec<&'static str>,
 }
 
-pub fn driver_of(adapter: &wgpu::Adapter) -> String {
-    let info = adapter.get_info();
-    format!("{} {}", info.driver, info.driver_info).trim().to_owned()
-}
-
 pub fn describe_cards() -> Vec<CardDescription> {
     let features = [
         (wgpu::Features::SUBGROUP, "subgroups"),
@@ -43,12 +39,12 @@ pub fn describe_cards() -> Vec<CardDescription> {
         driver: driver_of(adapter),
         features: features
             .iter()
-            .filter(|feature| adapter.features().contains(feature.0))
+            .filter(|feature| offered_features(adapter).contains(feature.0))
             .map(|feature| feature.1)
             .collect(),
     };
     let cards = cards().into_iter().enumerate().map(|(index, card)| {
-        let (info, memory) = (card.adapters[0].get_info(), card.adapters.iter().find_map(free_memory::query));
+        let (info, memory) = (card.adapters[0].get_info(), card.adapters.iter().find_map(heaps::query));
         CardDescription {
             index,
             kind: CardKind::of(&info),

@@ -9,7 +9,7 @@ use std::{
 
 use memmap2::MmapRaw;
 
-use super::{device::Gpu, health::Health, ledger::Buffer};
+use super::{buffer::Buffer, device::Gpu, health::Health};
 use crate::error::{Error, Result};
 
 /// Memory that reader threads fill in disjoint ranges: a mapped buffer or a host block.
@@ -23,11 +23,24 @@ pub struct Window {
 
 // SAFETY: `_owner` keeps the memory alive, and the unsafe accessors leave exclusion to the caller.
 unsafe impl Send for Window {}
+// SAFETY: likewise.
+unsafe impl Sync for Window {}
 
 impl Window {
     pub(super) fn over_host(memory: Arc<MmapRaw>) -> Self {
         let start = NonNull::new(memory.as_mut_ptr()).expect("a mapping is never null");
         Self { start, bytes: memory.len(), health: None, _owner: memory }
+    }
+
+    /// # Safety
+    /// The memory must be initialized, and mapped while `owner` lives and the device is sound.
+    pub(super) unsafe fn over_mapped(
+        gpu: &Gpu,
+        start: NonNull<u8>,
+        bytes: usize,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { start, bytes, health: Some(gpu.health.clone()), _owner: owner }
     }
 
     /// Lends a range of the memory. Mapped device memory is very slow to read back.
@@ -93,7 +106,8 @@ impl Gpu {
         self.map(buffer, bytes, wgpu::MapMode::Write)?;
         let mut view = buffer.raw.get_mapped_range_mut(..bytes).map_err(|e| Error::Device(e.to_string()))?;
         let start = view.slice(..).as_raw_element_ptr();
-        Ok(Window { start, bytes: bytes as usize, health: Some(self.health.clone()), _owner: Arc::new(view) })
+        // SAFETY: wgpu initializes what it maps, and refuses to unmap it while the view lives.
+        Ok(unsafe { Window::over_mapped(self, start, bytes as usize, Arc::new(view)) })
     }
 
     pub fn unmap(&self, buffer: &Buffer) {

@@ -1,84 +1,17 @@
-//! Turns a shader template and its parameters into a pipeline, once.
+//! Turns a shader variant into a pipeline, once.
 
 use std::{
     collections::HashMap,
-    sync::{Arc, LazyLock, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-use minijinja::{Environment, UndefinedBehavior, syntax::SyntaxConfig};
-
-use super::{Backend, commands::Binding, device::Gpu};
+use super::{
+    adapter::Backend, buffer::Binding, device::Gpu, pipeline_cache::PipelineCache, variant::Variant,
+};
 use crate::error::{Error, Result};
-
-macro_rules! embed {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../shaders/", $name)))),*] };
-}
-
-pub const SHADERS: &[(&str, &str)] = embed![
-    "attention.wgsl",
-    "attention_merge.wgsl",
-    "cache_store.wgsl",
-    "causal_conv.wgsl",
-    "common/activations.wgsl",
-    "common/chains.wgsl",
-    "common/product.wgsl",
-    "common/reduce.wgsl",
-    "common/rows.wgsl",
-    "common/tile.wgsl",
-    "decode/bf16.wgsl",
-    "decode/f16.wgsl",
-    "decode/f32.wgsl",
-    "decode/four_bit.wgsl",
-    "decode/fp8.wgsl",
-    "decode/int8.wgsl",
-    "delta_rule.wgsl",
-    "dequantize.wgsl",
-    "gelu.wgsl",
-    "layer_norm.wgsl",
-    "logit_summary.wgsl",
-    "matmul.wgsl",
-    "matvec.wgsl",
-    "mix_rows.wgsl",
-    "peak.wgsl",
-    "rms_norm.wgsl",
-    "rotary.wgsl",
-];
-
-/// WGSL has no preprocessor, and drivers disagree on which loops to unroll. So shaders use
-/// `#if`, `#for` and `#include` lines and `${...}` values, which Jinja expands.
-static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
-    let mut templates = Environment::new();
-    let syntax = SyntaxConfig::builder()
-        .line_statement_prefix("#")
-        .variable_delimiters("${", "}")
-        .keep_trailing_newline(true)
-        .build();
-    templates.set_syntax(syntax.expect("the delimiters are distinct"));
-    templates.set_undefined_behavior(UndefinedBehavior::Strict);
-    templates.set_loader(|name| {
-        Ok(SHADERS.iter().find(|shader| shader.0 == name).map(|shader| shader.1.to_owned()))
-    });
-    templates
-});
-
-/// A shader with a value for each of its template's parameters.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
-    pub shader: &'static str,
-    pub parameters: Vec<(&'static str, u32)>,
-}
-
-impl Variant {
-    pub fn new(shader: &'static str, parameters: &[(&'static str, u32)]) -> Self {
-        Self { shader, parameters: parameters.to_vec() }
-    }
-
-    pub fn wgsl(&self) -> Result<String> {
-        let parameters = minijinja::Value::from_pairs(self.parameters.iter().copied());
-        (TEMPLATES.get_template(self.shader).and_then(|template| template.render(parameters)))
-            .map_err(|error| Error::Device(format!("{} does not expand: {error:#}", self.shader)))
-    }
-}
 
 pub struct Pipeline {
     pub id: u64,
@@ -86,35 +19,90 @@ pub struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
 }
 
-#[derive(Default)]
-pub struct Pipelines(Mutex<HashMap<Variant, Arc<Pipeline>>>);
+pub struct Pipelines {
+    known: Mutex<HashMap<Variant, Arc<Pipeline>>>,
+    cache: Option<PipelineCache>,
+    fallbacks: AtomicUsize,
+}
+
+impl Pipelines {
+    pub fn new(adapter: &wgpu::Adapter, device: &wgpu::Device) -> Self {
+        Self { known: Mutex::default(), cache: PipelineCache::load(adapter, device), fallbacks: 0.into() }
+    }
+}
 
 impl Gpu {
     /// Binding 0 is the dispatch's parameters, and `bindings` follow it in order.
     pub(super) fn pipeline(&self, variant: &Variant, bindings: &[Binding]) -> Result<Arc<Pipeline>> {
-        let mut known = self.pipelines.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.pipelines.known.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pipeline) = known.get(variant) {
             return Ok(pipeline.clone());
         }
-        let pipeline = Arc::new(self.compile(known.len() as u64, variant, bindings)?);
+        let id = known.len() as u64;
+        let pipeline = self.compile(id, variant, bindings).or_else(|error| {
+            let baseline = variant.as_baseline();
+            if baseline == *variant {
+                return Err(error);
+            }
+            let pipeline = self.compile(id, &baseline, bindings)?;
+            tracing::debug!("{error}, with {:?}", variant.parameters);
+            if self.pipelines.fallbacks.fetch_add(1, Relaxed) == 0 {
+                tracing::warn!(
+                    "the driver cannot compile some of the fast kernels, so plainer ones run instead"
+                );
+            }
+            Ok(pipeline)
+        });
+        let pipeline = Arc::new(pipeline?);
         known.insert(variant.clone(), pipeline.clone());
         Ok(pipeline)
     }
 
     /// Work during which this grows is slower than it will be again.
     pub fn pipeline_count(&self) -> usize {
-        self.pipelines.0.lock().unwrap_or_else(PoisonError::into_inner).len()
+        self.pipelines.known.lock().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
+    /// How many variants have given way to their baselines.
+    pub fn fallback_count(&self) -> usize {
+        self.pipelines.fallbacks.load(Relaxed)
+    }
+
+    /// Keeps any new pipelines for the next start.
+    pub fn save_pipelines(&self) {
+        self.pipelines.cache.iter().for_each(PipelineCache::save);
     }
 
     /// Mesa 22's software Vulkan copies some shaders at every dispatch, to build their uniforms in,
     /// and never frees the copies.
     fn leaks_with_uniforms(&self) -> bool {
-        self.info.software && self.driver().contains("Mesa 22.") && self.info.backend == Backend::Vulkan
+        self.info.backend == Backend::Vulkan && self.driver().starts_with("llvmpipe Mesa 22.")
     }
 
     fn compile(&self, id: u64, variant: &Variant, bindings: &[Binding]) -> Result<Pipeline> {
-        let label = Some(variant.shader);
-        let (mut wgsl, mut parameters) = (variant.wgsl()?, wgpu::BufferBindingType::Uniform);
+        let wgsl = variant.wgsl()?;
+        let filters = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::Internal];
+        let scopes = filters.map(|filter| self.device.push_error_scope(filter));
+        let pipeline = self.create_pipeline(id, variant.shader, wgsl, bindings);
+        let mut cause = None;
+        for scope in scopes.into_iter().rev() {
+            let error = pollster::block_on(scope.pop());
+            cause = cause.or(error.map(|error| error.to_string()));
+        }
+        #[cfg(not(target_vendor = "apple"))]
+        let cause = super::vulkan::take_compiler_error().or(cause);
+        self.check()?;
+        match cause {
+            Some(cause) => {
+                Err(Error::Device(format!("{} does not compile: {}", variant.shader, cause.trim_end())))
+            }
+            None => Ok(pipeline),
+        }
+    }
+
+    fn create_pipeline(&self, id: u64, shader: &str, mut wgsl: String, bindings: &[Binding]) -> Pipeline {
+        let label = Some(shader);
+        let mut parameters = wgpu::BufferBindingType::Uniform;
         if self.leaks_with_uniforms() {
             wgsl = wgsl.replace("var<uniform>", "var<storage, read>");
             parameters = wgpu::BufferBindingType::Storage { read_only: true };
@@ -161,9 +149,8 @@ impl Gpu {
                 constants: &[],
                 zero_initialize_workgroup_memory: false,
             },
-            cache: None,
+            cache: self.pipelines.cache.as_ref().map(PipelineCache::for_compiling),
         });
-        self.check()?;
-        Ok(Pipeline { id, raw, layout })
+        Pipeline { id, raw, layout }
     }
 }

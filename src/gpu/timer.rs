@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{
+    buffer::{Buffer, Usage},
     device::Gpu,
-    ledger::{Buffer, Usage},
 };
 use crate::{
     error::Result,

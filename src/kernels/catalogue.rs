@@ -45,7 +45,7 @@ pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
         let defaults = TOKEN_CLASSES.map(|tokens| candidates(capabilities, format, tokens)[0]);
         for method in all_candidates(capabilities, format) {
             let loop_products = match method {
-                Method::Vector { rows, tokens, .. } => Some(rows * tokens * 128 / format.bits()),
+                Method::Vector { rows, tokens, .. } => Some(rows * tokens * method.group(format)),
                 _ => None,
             };
             let (name, is_default) = (format!("{} {method}", format.name()), defaults.contains(&method));
@@ -87,6 +87,7 @@ pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
         Variant::new("dequantize.wgsl", &decoder(Format::Nf4Nested, Lookup::Table, false)),
         Variant::new("logit_summary.wgsl", &[]),
         Variant::new("peak.wgsl", &[]),
+        Variant::new("receipt.wgsl", &[]),
         Variant::new("rotary.wgsl", &[]),
     ] {
         add(variant.shader.trim_end_matches(".wgsl").replace('_', "-"), variant);

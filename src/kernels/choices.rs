@@ -51,6 +51,7 @@ fn for_software(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec
             tokens,
             lookup,
             subgroups: lookup == Lookup::Shuffles,
+            short_groups: false,
         })
     };
     lookups.iter().flat_map(with).collect()
@@ -58,7 +59,16 @@ fn for_software(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec
 
 fn for_gpus(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec<Method> {
     let subgroups = capabilities.subgroups;
-    let vector = |lanes, rows, tokens, lookup| Method::Vector { lanes, rows, tokens, lookup, subgroups };
+    let is_quantized = format.bits() < 16;
+    // With several tokens, loading their inputs costs more than decoding the weights.
+    let vector = |lanes, rows, tokens, lookup| Method::Vector {
+        lanes,
+        rows,
+        tokens,
+        lookup,
+        subgroups,
+        short_groups: is_quantized && tokens > 1,
+    };
     let tiled = |block_rows, block_tokens, rows, tokens| Method::Tiled {
         block_rows,
         block_tokens,
@@ -78,6 +88,11 @@ fn for_gpus(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec<Met
         32 => vec![tiled(64, 32, 4, 4), tiled(128, 32, 8, 4), tiled(64, 16, 4, 4)],
         _ => vec![tiled(64, 64, 4, 8), tiled(128, 64, 8, 8), tiled(64, 32, 4, 4)],
     };
+    if let Method::Vector { lanes, rows, tokens, lookup, short_groups, .. } = methods[0]
+        && is_quantized
+    {
+        methods.push(Method::Vector { lanes, rows, tokens, lookup, subgroups, short_groups: !short_groups });
+    }
     if tokens == 1 && format.bits() == 4 {
         methods.push(vector(32, 4, 1, Lookup::Pairs));
     }

@@ -29,7 +29,7 @@ pub enum Lookup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", tag = "template")]
 pub enum Method {
-    Vector { lanes: u32, rows: u32, tokens: u32, lookup: Lookup, subgroups: bool },
+    Vector { lanes: u32, rows: u32, tokens: u32, lookup: Lookup, subgroups: bool, short_groups: bool },
     Tiled { block_rows: u32, block_tokens: u32, rows: u32, tokens: u32, half: bool },
     Cooperative { block_rows: u32, block_tokens: u32 },
 }
@@ -51,57 +51,75 @@ impl Method {
     }
 
     pub fn variant(self, capabilities: &Capabilities, format: Format, cols: u32) -> Variant {
-        let group = 128 / format.bits();
-        let wide = cols.is_multiple_of(group);
+        let wide = cols.is_multiple_of(128 / format.bits());
+        let group = if wide { self.group(format) } else { 4 };
         let lookup = if let Self::Vector { lookup, .. } = self { lookup } else { Lookup::Table };
         let mut parameters =
             decoder(format, lookup, capabilities.is_software() && capabilities.long_integers);
-        parameters.extend([("WIDE", wide.into()), ("GROUP", if wide { group } else { 4 })]);
+        parameters.extend([
+            ("WIDE", wide.into()),
+            ("GROUP", group),
+            ("GROUP_WORDS", group * format.bits() / 32),
+        ]);
         let (block_rows, block_tokens) = self.block();
         let block = [("BLOCK_ROWS", block_rows), ("BLOCK_TOKENS", block_tokens)];
         match self {
             Self::Vector { lanes, rows, tokens, subgroups, .. } => {
                 let subgroups = if subgroups { subgroup_width(capabilities) } else { 0 };
-                parameters.extend([
-                    ("THREADS", vector_threads(lanes)),
-                    ("LANES", lanes),
-                    ("SUBGROUPS", subgroups),
-                ]);
-                parameters.extend([("ROWS", rows), ("TOKENS", tokens)]);
-                return Variant { shader: "matvec.wgsl", parameters };
+                parameters.extend([("THREADS", vector_threads(lanes)), ("LANES", lanes)]);
+                parameters.extend([("SUBGROUPS", subgroups), ("ROWS", rows), ("TOKENS", tokens)]);
+                let baseline: &[_] = match lookup {
+                    Lookup::Table | Lookup::Pairs => {
+                        &[("SUBGROUPS", 0), ("LONG", 0), ("LOOKUP", Lookup::Table as u32)]
+                    }
+                    Lookup::Selects | Lookup::Shuffles => {
+                        &[("SUBGROUPS", 0), ("LONG", 0), ("LOOKUP", Lookup::Selects as u32)]
+                    }
+                };
+                Variant { shader: "matvec.wgsl", parameters, baseline }
             }
             Self::Tiled { rows, tokens, half, .. } => {
                 let threads = block_rows / rows * (block_tokens / tokens);
+                parameters.extend(block);
                 parameters.extend([
                     ("MATH", half.into()),
                     ("THREADS", threads),
                     ("ROWS", rows),
                     ("TOKENS", tokens),
                 ]);
+                Variant { shader: "matmul.wgsl", parameters, baseline: &[("MATH", 0), ("LONG", 0)] }
             }
             Self::Cooperative { .. } => {
                 let side = capabilities.matrix_side.unwrap_or(16);
+                parameters.extend(block);
                 parameters.extend([
                     ("MATH", 2),
                     ("THREADS", 4 * capabilities.subgroup_sizes.1),
                     ("SIDE", side),
                 ]);
+                // Only the baseline reads these: its threads stand 16 by 8.
+                parameters.extend([("ROWS", block_rows / 16), ("TOKENS", block_tokens / 8)]);
+                let baseline = &[("MATH", 0), ("LONG", 0), ("THREADS", 16 * 8)];
+                Variant { shader: "matmul.wgsl", parameters, baseline }
             }
         }
-        parameters.extend(block);
-        Variant { shader: "matmul.wgsl", parameters }
+    }
+
+    /// The weights that a thread loads at once, where rows are whole loads.
+    pub fn group(self, format: Format) -> u32 {
+        let longest = 128 / format.bits();
+        if matches!(self, Self::Vector { short_groups: true, .. }) { longest.min(8) } else { longest }
     }
 }
 
 impl fmt::Display for Method {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.pad(&match *self {
-            Self::Vector { lanes, rows, tokens, lookup, subgroups } => {
+            Self::Vector { lanes, rows, tokens, lookup, subgroups, short_groups } => {
                 let lookup = ["", " selects", " shuffles", " pairs"][lookup as usize];
-                format!(
-                    "vector {rows}x{tokens} on {lanes}{lookup}{}",
-                    if subgroups { " subgroups" } else { "" }
-                )
+                let short = if short_groups { " short" } else { "" };
+                let subgroups = if subgroups { " subgroups" } else { "" };
+                format!("vector {rows}x{tokens} on {lanes}{short}{lookup}{subgroups}")
             }
             Self::Tiled { block_rows, block_tokens, rows, tokens, half } => {
                 format!(

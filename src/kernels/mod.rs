@@ -12,6 +12,8 @@ pub mod peak;
 pub mod product;
 pub mod recurrent;
 pub mod rotary;
+#[cfg(test)]
+mod translation_tests;
 pub mod tuning;
 
 use crate::gpu::{Buffer, Capabilities};

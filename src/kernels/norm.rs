@@ -16,10 +16,9 @@ pub(super) fn variant(shader: &'static str, capabilities: &Capabilities, width: 
         1024.. => 256,
         _ => 64,
     };
-    Variant::new(
-        shader,
-        &[("THREADS", threads), ("LANES", threads), ("SUBGROUPS", subgroup_width(capabilities))],
-    )
+    let parameters =
+        vec![("THREADS", threads), ("LANES", threads), ("SUBGROUPS", subgroup_width(capabilities))];
+    Variant { shader, parameters, baseline: &[("SUBGROUPS", 0)] }
 }
 
 pub struct RmsNorm<'a> {

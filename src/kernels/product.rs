@@ -75,10 +75,7 @@ impl Product<'_> {
 pub fn dequantize(commands: &mut Commands, tile: DeviceTile, output: &Buffer) -> Result<()> {
     let (rows, cols) = (tile.layout.rows.end - tile.layout.rows.start, tile.layout.cols);
     commands.dispatch(Dispatch {
-        variant: &Variant {
-            shader: "dequantize.wgsl",
-            parameters: decoder(tile.layout.format, Lookup::Table, false),
-        },
+        variant: &Variant::new("dequantize.wgsl", &decoder(tile.layout.format, Lookup::Table, false)),
         parameters: &tile.layout.header,
         bindings: &[tile.binding(), tile.binding(), output.write()],
         workgroups: [cols.div_ceil(64), rows, 1],

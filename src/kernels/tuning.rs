@@ -1,9 +1,6 @@
-//! The methods that a tuning run found best on one adapter and driver, and their file.
+//! The method in use for each format and row count, and those that tuning found best on an adapter.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    path::{Path, PathBuf},
-};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +10,7 @@ use super::{
 };
 use crate::{
     checkpoint::Format,
-    error::{Error, Result},
-    gpu::{self, Capabilities, Gpu},
+    gpu::{Capabilities, Gpu, Remembered},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,28 +20,12 @@ pub struct Choice {
     pub method: Method,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tuning {
-    /// The adapter, the driver and the shaders that were measured.
-    measured_on: String,
+    /// The formats whose methods have been measured.
+    pub tuned: BTreeSet<Format>,
     /// One for each format and class of row counts.
     choices: Vec<Choice>,
-}
-
-fn identity(gpu: &Gpu) -> String {
-    format!(
-        "{} on {}, {}, shaders {:016x}",
-        gpu.info.name,
-        gpu.info.backend,
-        gpu.driver(),
-        fingerprint(gpu::SHADERS)
-    )
-}
-
-fn fingerprint(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 impl Tuning {
@@ -57,28 +37,24 @@ impl Tuning {
         };
         let choices =
             Format::ALL.into_iter().flat_map(|format| TOKEN_CLASSES.map(|tokens| choice(format, tokens)));
-        Self { measured_on: identity(gpu), choices: choices.collect() }
+        Self { tuned: BTreeSet::new(), choices: choices.collect() }
     }
 
-    /// Where this adapter's tuning is kept.
-    pub fn path(gpu: &Gpu) -> Option<PathBuf> {
-        let name = format!(
-            "tuning-{:016x}.json",
-            fingerprint((&gpu.info.name, gpu.info.backend.to_string(), gpu.driver()))
-        );
-        Some(crate::system::cache_folder()?.join(name))
+    /// Where this adapter's tuning is kept. `SLUICE_TUNING=off` leaves every kernel at its default.
+    pub fn file(gpu: &Gpu) -> Option<Remembered> {
+        gpu.remembered("tuning")
+            .filter(|_| std::env::var_os("SLUICE_TUNING").is_none_or(|value| value != "off"))
     }
 
     pub fn for_adapter(gpu: &Gpu) -> Self {
-        Self::path(gpu).and_then(|path| Self::load(gpu, &path)).unwrap_or_else(|| Self::defaults(gpu))
+        let saved = Self::file(gpu).and_then(|file| file.read::<Self>());
+        saved.and_then(|saved| saved.checked(gpu)).unwrap_or_else(|| Self::defaults(gpu))
     }
 
-    /// Gives nothing for a file that is missing, damaged or stale.
-    pub fn load(gpu: &Gpu, path: &Path) -> Option<Self> {
-        let saved: Self = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
-        let mut tuning = Self::defaults(gpu);
-        let is_sound = saved.measured_on == tuning.measured_on
-            && saved.choices.into_iter().all(|choice| tuning.choose(&gpu.capabilities, choice));
+    /// Gives nothing if it names a method that this device cannot run.
+    pub fn checked(self, gpu: &Gpu) -> Option<Self> {
+        let mut tuning = Self { tuned: self.tuned, ..Self::defaults(gpu) };
+        let is_sound = self.choices.into_iter().all(|choice| tuning.choose(&gpu.capabilities, choice));
         is_sound.then_some(tuning)
     }
 
@@ -91,14 +67,6 @@ impl Tuning {
         let place =
             place.filter(|_| candidates(capabilities, choice.format, choice.tokens).contains(&choice.method));
         place.map(|place| *place = choice).is_some()
-    }
-
-    pub fn save(&self, path: &Path) -> Result<()> {
-        let json = serde_json::to_string_pretty(self).expect("plain data");
-        path.parent()
-            .map_or(Ok(()), std::fs::create_dir_all)
-            .and_then(|()| std::fs::write(path, json))
-            .map_err(Error::io("write", path))
     }
 
     pub fn method(&self, format: Format, tokens: u32) -> Method {

@@ -1,33 +1,32 @@
-//! Tries the upload paths on this machine, with the streamer itself, and picks one.
+//! Picks the upload path by timing each with kernels running, once for an adapter and its driver.
 
-use std::{
-    collections::VecDeque,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Instant};
+
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    parcels::Parcels,
     placement::{Home, Layout},
-    readers::{Readers, Route, Ticket},
-    streamer::{StreamOptions, Streamer},
+    streamer::StreamOptions,
     transit::Upload,
+    trial::Trial,
 };
 use crate::{
-    checkpoint::{Caching, Encoding, FileReader, Float, Matrix, Span},
+    checkpoint::Format,
     error::{Error, Result},
-    gpu::{Commands, Courier, Gpu, HostBlock},
-    kernels::product::DeviceTile,
-    random::Random,
+    gpu::{Claim, Commands, Courier, Gpu, HostBlock, StagingHeap, Usage},
+    kernels::{
+        choices::candidates,
+        product::{DeviceTile, Product},
+    },
+    program::Combine,
     size::MIB,
-    trace::Trace,
 };
 
 /// The paths worth trying. Without resizable BAR, mapped slots would lie in host memory, and
 /// kernels would fetch them across the link again and again.
 pub fn uploads(gpu: &Gpu) -> Vec<Upload> {
     let maps_all = gpu.capabilities.shares_host_memory()
-        || gpu.memory().is_some_and(|memory| memory.host_visible_bytes >= memory.total_bytes / 10 * 9);
+        || gpu.memory().is_some_and(|memory| memory.staging == StagingHeap::Device);
     let offered = [true, gpu.capabilities.mappable_storage && maps_all, gpu.imports_host_memory];
     [Upload::Ring, Upload::Mapped, Upload::Imported]
         .into_iter()
@@ -35,150 +34,125 @@ pub fn uploads(gpu: &Gpu) -> Vec<Upload> {
         .collect()
 }
 
-/// One path, streaming one matrix from the RAM tier.
-pub struct Trial {
-    parcels: Arc<Parcels>,
-    streamer: Streamer,
+/// What was measured under these conditions before, or else what `measure` finds now.
+fn measure_once<T: Copy + Serialize + DeserializeOwned>(
+    gpu: &Gpu,
+    subject: &str,
+    conditions: String,
+    measure: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let file = gpu.remembered(subject);
+    let mut known: BTreeMap<String, T> = file.as_ref().and_then(|file| file.read()).unwrap_or_default();
+    if let Some(&result) = known.get(&conditions) {
+        return Ok(result);
+    }
+    tracing::debug!("measuring {subject}: {conditions}");
+    let result = measure()?;
+    known.insert(conditions, result);
+    if let Some(Err(error)) = file.map(|file| file.write(&known)) {
+        tracing::debug!("it will be measured again: {error}");
+    }
+    Ok(result)
 }
 
-impl Trial {
-    /// Takes `1 + lookahead` times the largest parcel of device memory.
-    pub fn new(
-        commands: &mut Commands,
-        upload: Upload,
-        parcels: &Arc<Parcels>,
-        lookahead: usize,
-    ) -> Result<Self> {
-        Self::filled(
-            commands,
-            upload,
-            Layout {
-                parcels: parcels.clone(),
-                homes: vec![Home::Ram; parcels.parcels.len()],
-                slots: 1,
-                lookahead,
-            },
-        )
-    }
+/// Whether the RAM tier is worth pinning. amdgpu walks every pinned page at every submission, which
+/// for a large tier costs far more than the copy that pinning saves.
+pub fn pinning_pays(commands: &mut Commands, layout: &Layout) -> Result<bool> {
+    /// A tier that is smaller is quick to walk.
+    const SAMPLE_BYTES: u64 = 64 * MIB;
+    const NOTICEABLE_SECONDS: f64 = 25e-6;
 
-    /// With nothing to stream, for comparison.
-    pub fn resident(commands: &mut Commands, parcels: &Arc<Parcels>) -> Result<Self> {
-        let homes = vec![Home::Vram; parcels.parcels.len()];
-        Self::filled(
-            commands,
-            Upload::Ring,
-            Layout { parcels: parcels.clone(), homes, slots: 0, lookahead: 1 },
-        )
+    let gpu = commands.gpu.clone();
+    let pinned_bytes = layout.memory_in(Home::Ram).min(gpu.ledger.pinnable_bytes());
+    if gpu.info.software || !gpu.imports_host_memory || pinned_bytes < SAMPLE_BYTES {
+        return Ok(true);
     }
+    let sample_bytes = if pinned_bytes >= 4 * SAMPLE_BYTES { 4 * SAMPLE_BYTES } else { SAMPLE_BYTES };
+    measure_once(&gpu, "pinning", format!("{sample_bytes} bytes"), || {
+        let usual = quickest_submission(commands)?;
+        let mut sample = HostBlock::new(sample_bytes)?;
+        // The tier pins what it can of a driver that refuses so much.
+        Ok(!sample.import(&gpu, Claim::Spare)
+            || quickest_submission(commands)? < 1.5 * usual + NOTICEABLE_SECONDS)
+    })
+}
 
-    fn filled(commands: &mut Commands, upload: Upload, layout: Layout) -> Result<Self> {
-        let mut trial =
-            Self { parcels: layout.parcels.clone(), streamer: Streamer::new(commands, layout, None)? };
-        trial.streamer.allocate(commands, StreamOptions { upload, ..StreamOptions::default() })?;
-        trial.sweep(commands, |_, _| Ok(()))?;
-        Ok(trial)
-    }
-
-    /// Parcels of random bytes, each of which differs from the others.
-    pub fn noise(parcel_bytes: u64, count: u32) -> Arc<Parcels> {
-        let mut bytes = vec![0; parcel_bytes as usize * count as usize];
-        Random::new(1).fill(&mut bytes);
-        let (data, cols) = (Span::in_memory(bytes), (parcel_bytes / 4) as u32);
-        let matrix = Matrix { rows: count, cols, first_row: 0, data, encoding: Encoding::Float(Float::F32) };
-        Arc::new(Parcels::cut(&[matrix], parcel_bytes))
-    }
-
-    /// The seconds that a pass takes, with `work` recorded for each tile.
-    pub fn sweep(
-        &mut self,
-        commands: &mut Commands,
-        mut work: impl FnMut(&mut Commands, DeviceTile) -> Result<()>,
-    ) -> Result<f64> {
-        self.streamer.cancel_flights(commands)?;
+fn quickest_submission(commands: &mut Commands) -> Result<f64> {
+    let mut quickest = f64::INFINITY;
+    for _ in 0..32 {
         let start = Instant::now();
-        for tile in &self.parcels.tiles {
-            self.streamer.hold(commands, tile.parcel..tile.parcel + 1)?;
-            work(commands, self.streamer.tile(tile))?;
-        }
-        self.streamer.hold(commands, 0..0)?;
-        commands.finish()?;
-        Ok(start.elapsed().as_secs_f64())
+        commands.finish_verified()?;
+        quickest = quickest.min(start.elapsed().as_secs_f64());
     }
-
-    /// Fails unless the device sees the bytes that were sent.
-    pub fn verify(&mut self, commands: &mut Commands, courier: &Courier) -> Result<()> {
-        let mut files = FileReader::default();
-        let compare = |commands: &mut Commands, tile: DeviceTile| {
-            let sent = files.read_all(&tile.layout.pieces[0].1)?;
-            let mut seen = vec![0; sent.len()];
-            courier.read(commands, tile.buffer, tile.offset, &mut seen)?;
-            if seen == sent { Ok(()) } else { Err(Error::Device("an upload changed the bytes".into())) }
-        };
-        self.sweep(commands, compare).map(drop)
-    }
+    Ok(quickest)
 }
 
 /// The fastest path that delivers the right bytes. It works within the memory that the plan's
-/// buffers and the courier will take.
+/// transit buffers, workspace and courier will take.
 pub fn choose_upload(commands: &mut Commands, courier: &Courier, layout: &Layout) -> Result<Upload> {
-    let candidates = uploads(&commands.gpu);
+    let gpu = commands.gpu.clone();
+    let candidates = uploads(&gpu);
     if candidates.len() == 1 {
         return Ok(Upload::Ring);
     }
-    let parcels = Trial::noise(layout.parcels.largest_bytes().min(8 * MIB), 6);
-    let mut best = (Upload::Ring, f64::INFINITY);
-    for upload in candidates {
-        let outcome = Trial::new(commands, upload, &parcels, layout.lookahead).and_then(|mut trial| {
-            trial.verify(commands, courier)?;
-            Ok(trial.sweep(commands, |_, _| Ok(()))?.min(trial.sweep(commands, |_, _| Ok(()))?))
-        });
-        commands.release_buffers()?;
-        // Only mapped slots fill while kernels run, which is worth a somewhat lower rate.
-        let discount = if upload == Upload::Mapped { 0.75 } else { 1.0 };
-        match outcome {
-            Ok(seconds) if seconds * discount < best.1 => best = (upload, seconds * discount),
-            Ok(_) => {}
-            Err(error @ Error::Interrupted) => return Err(error),
-            Err(error) if upload == Upload::Ring => return Err(error),
-            Err(error) => tracing::debug!("not using the {} upload path: {error}", upload.name()),
+    // What is read from the disk, or cannot be pinned, is copied by the host on every path.
+    let pinned_bytes = layout.bytes_in(Home::Ram).min(gpu.ledger.pinnable_bytes());
+    let streamed_bytes = layout.bytes_in(Home::Ram) + layout.bytes_in(Home::Disk);
+    let pins_tier = 2 * pinned_bytes > streamed_bytes && pinning_pays(commands, layout)?;
+    let transit_bytes = layout.parcels.largest_bytes();
+    let conditions = format!(
+        "{candidates:?}, {} buffers of up to {} bytes, pinned: {pins_tier}",
+        layout.lookahead,
+        transit_bytes.next_power_of_two()
+    );
+    let options = StreamOptions { pins_tier, least_transit_bytes: transit_bytes, ..StreamOptions::default() };
+    measure_once(&gpu, "uploads", conditions, || {
+        let mut best = (Upload::Ring, f64::INFINITY);
+        for upload in candidates {
+            let outcome = time_path(commands, courier, layout, StreamOptions { upload, ..options });
+            commands.release_buffers()?;
+            match outcome {
+                Ok(seconds) if seconds < best.1 => best = (upload, seconds),
+                Ok(_) => {}
+                Err(error @ Error::Interrupted) => return Err(error),
+                Err(error) if upload == Upload::Ring => return Err(error),
+                Err(error) => tracing::debug!("not using the {} upload path: {error}", upload.name()),
+            }
         }
-    }
-    Ok(best.0)
+        Ok(best.0)
+    })
 }
 
-/// The bytes a second at which the readers alone fetch these parcels, over at most `duration`.
-pub fn read_rate(
-    parcels: &Arc<Parcels>,
-    which: impl Iterator<Item = usize>,
-    caching: Caching,
-    duration: Duration,
+/// The seconds of a sweep that multiplies what it moves. Which paths overlap the two differs by
+/// driver: a ring in the BAR does, like mapped slots, and a copy on the GPU's queue may not.
+fn time_path(
+    commands: &mut Commands,
+    courier: &Courier,
+    layout: &Layout,
+    options: StreamOptions,
 ) -> Result<f64> {
-    let trace = Arc::<Trace>::default();
-    let readers = Readers::start(None, &trace)?;
-    let mut landings = VecDeque::new();
-    for _ in 0..3 {
-        let window = HostBlock::new(parcels.largest_bytes())?.window();
-        // SAFETY: nothing else has the block. Touching it now keeps page faults out of the time.
-        unsafe {
-            window.write(0..parcels.largest_bytes() as usize, |memory| {
-                memory.fill(1);
-                Ok(())
-            })?;
-        }
-        landings.push_back((window, None));
-    }
-    let finish =
-        |ticket: Option<Arc<Ticket>>| ticket.and_then(|ticket| ticket.wait(Duration::MAX)).unwrap_or(Ok(()));
-    let start = Instant::now();
-    for parcel in which.take_while(|_| start.elapsed() < duration) {
-        let (landing, ticket) = landings.pop_front().expect("each one goes back");
-        finish(ticket)?;
-        // SAFETY: the landing's last read is done, and nothing else uses it.
-        let ticket = unsafe {
-            readers.fetch(parcels, parcel, Route { read: Some(caching), ram: None, landing: landing.clone() })
-        };
-        landings.push_back((landing, Some(ticket)));
-    }
-    landings.into_iter().try_for_each(|(_, ticket)| finish(ticket))?;
-    Ok(trace.counts().read_bytes as f64 / start.elapsed().as_secs_f64())
+    let gpu = commands.gpu.clone();
+    let parcels = Trial::noise(layout.parcels.largest_bytes().min(8 * MIB), 6);
+    let last_tile = &parcels.tiles.last().expect("there are six").layout;
+    // As in a pass that verifies a few drafts, which a CPU would be too slow over.
+    let tokens = if gpu.info.software { 1 } else { 4 };
+    let rows_of = |width: u32| gpu.allocate("activations", 4 * u64::from(tokens * width), Usage::Storage);
+    let input = rows_of(last_tile.cols)?;
+    let output = rows_of(last_tile.rows.end)?;
+    let product = Product {
+        input: &input,
+        tokens,
+        output: &output,
+        output_width: last_tile.rows.end,
+        vectors: &input,
+        bias_at: None,
+        combine: Combine::Replace,
+    };
+    let method = candidates(&gpu.capabilities, Format::Bf16, tokens)[0];
+    let multiply = |commands: &mut Commands, tile: DeviceTile| product.record(commands, method, tile);
+
+    let mut trial = Trial::with(commands, options, &parcels, layout.lookahead)?;
+    trial.verify(commands, courier)?;
+    // The first sweep may compile the kernel, and wakes the GPU.
+    (0..3).try_fold(f64::INFINITY, |best, _| Ok(best.min(trial.sweep(commands, multiply)?)))
 }

@@ -7,7 +7,7 @@
 use std::{
     collections::VecDeque,
     ops::Range,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -21,8 +21,8 @@ use super::{
 };
 use crate::{
     checkpoint::Caching,
-    error::Result,
-    gpu::{Commands, HostBlock, Usage},
+    error::{Error, Result},
+    gpu::{Claim, Commands, Gpu, HostBlock, Usage},
     kernels::product::DeviceTile,
     program::MatrixId,
     trace::Activity,
@@ -34,6 +34,12 @@ const POLL: Duration = Duration::from_millis(2);
 #[derive(Clone, Copy, Debug)]
 pub struct StreamOptions {
     pub upload: Upload,
+    /// If the driver refuses the path, the ring takes its place.
+    pub may_fall_back: bool,
+    /// With `imported`, the GPU copies straight from as much of the RAM tier as may be pinned.
+    pub pins_tier: bool,
+    /// The transit buffers are no smaller, so that a trial takes the memory that a run will.
+    pub least_transit_bytes: u64,
     pub prefetch: bool,
     /// For the parcels that are read once, into VRAM or RAM.
     pub fill_caching: Caching,
@@ -45,6 +51,9 @@ impl Default for StreamOptions {
     fn default() -> Self {
         Self {
             upload: Upload::Ring,
+            may_fall_back: false,
+            pins_tier: true,
+            least_transit_bytes: 0,
             prefetch: true,
             fill_caching: Caching::Cached,
             disk_caching: Caching::Cached,
@@ -140,16 +149,10 @@ impl Streamer {
     /// Makes the buffers that the layout lacks. The upload path changes only with the transit buffers.
     pub fn allocate(&mut self, commands: &Commands, options: StreamOptions) -> Result<()> {
         self.options = options;
-        let Layout { parcels, homes, slots, lookahead } = &self.layout;
         if self.transit.is_none() {
-            self.transit = Some(Transit::new(
-                &commands.gpu,
-                options.upload,
-                parcels.largest_bytes(),
-                *slots,
-                *lookahead,
-            )?);
+            self.transit = Some(self.make_transit(&commands.gpu)?);
         }
+        let Layout { parcels, homes, .. } = &self.layout;
         if let Some(popular) = &mut self.popular {
             return popular.grow(&commands.gpu, &mut self.kept, &self.layout);
         }
@@ -166,6 +169,28 @@ impl Streamer {
             };
         }
         Ok(())
+    }
+
+    fn make_transit(&self, gpu: &Gpu) -> Result<Transit> {
+        let StreamOptions { upload, may_fall_back, least_transit_bytes, .. } = self.options;
+        let bytes = self.layout.parcels.largest_bytes().max(least_transit_bytes);
+        let with = |upload| Transit::new(gpu, upload, bytes, self.layout.slots, self.layout.lookahead);
+        let mut transit = with(upload)?;
+        if transit.is_none() && may_fall_back {
+            if !gpu.has_refused_upload.swap(true, Ordering::Relaxed) {
+                tracing::warn!("the driver pins no more memory, so some weights take the ring path instead");
+            }
+            transit = with(Upload::Ring)?;
+        }
+        transit.ok_or_else(|| {
+            let (card, path) = (&gpu.info.name, upload.name());
+            Error::InvalidInput(format!("{card} cannot use --upload {path}; leave the flag out"))
+        })
+    }
+
+    /// The path in use, once there is one.
+    pub fn upload(&self) -> Option<Upload> {
+        self.transit.as_ref().map(|transit| transit.upload)
     }
 
     fn transit(&mut self) -> &mut Transit {
@@ -266,8 +291,9 @@ impl Streamer {
         if let Kept::Ram { block, filled: filled @ false } = kept {
             *filled = true;
             // A block that may pass to another parcel must stay the readers' to write.
-            if transit.upload == Upload::Imported && self.popular.is_none() {
-                block.import(&commands.gpu);
+            if transit.upload == Upload::Imported && self.options.pins_tier && self.popular.is_none() {
+                // One that is refused goes on travelling through the landings.
+                block.import(&commands.gpu, Claim::Spare);
             }
         }
         let (place, target, offset) = match (&*kept, landing) {

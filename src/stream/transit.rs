@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 use serde::Serialize;
 
 use crate::{
-    error::{Error, Result},
-    gpu::{Buffer, Commands, Gpu, HostBlock, Submission, Usage, Window},
+    error::Result,
+    gpu::{Buffer, Claim, Commands, Gpu, HostBlock, Staging, Submission, Usage, Window},
 };
 
 /// How weights cross from the host to the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Upload {
@@ -31,7 +31,7 @@ impl Upload {
 }
 
 enum Landing {
-    Device(Buffer),
+    Staging(Staging),
     Host(HostBlock),
 }
 
@@ -45,42 +45,46 @@ pub struct Transit {
 }
 
 impl Transit {
-    /// Takes at most `slots + lookahead` times `bytes` of device memory.
-    pub fn new(gpu: &Gpu, upload: Upload, bytes: u64, slots: usize, lookahead: usize) -> Result<Self> {
-        let unavailable = || {
-            Error::InvalidInput(format!(
-                "{} cannot use --upload {}; leave the flag out",
-                gpu.info.name,
-                upload.name()
-            ))
-        };
+    /// Takes at most `slots + lookahead` times `bytes` of device memory. Gives `None` if the driver
+    /// will not have this path.
+    pub fn new(
+        gpu: &Gpu,
+        upload: Upload,
+        bytes: u64,
+        slots: usize,
+        lookahead: usize,
+    ) -> Result<Option<Self>> {
+        let staging = |label, usage| Ok(Some(Landing::Staging(Staging::new(gpu, label, bytes, usage)?)));
         let landing = |_| match upload {
-            Upload::Ring => gpu.allocate("staging", bytes, Usage::Staging).map(Landing::Device),
+            Upload::Ring => staging("staging", Usage::Staging),
             Upload::Mapped if gpu.capabilities.mappable_storage => {
-                gpu.allocate("mapped slot", bytes, Usage::MappedStorage).map(Landing::Device)
+                staging("mapped slot", Usage::MappedStorage)
             }
-            Upload::Mapped => Err(unavailable()),
+            Upload::Mapped => Ok(None),
             Upload::Imported => {
                 let mut block = HostBlock::new(bytes)?;
-                block.import(gpu).then_some(Landing::Host(block)).ok_or_else(unavailable)
+                Ok(block.import(gpu, Claim::Needed).then_some(Landing::Host(block)))
             }
         };
         let (slots, landings) =
             if upload == Upload::Mapped { (0, slots + lookahead) } else { (slots, lookahead) };
-        Ok(Self {
+        let Some(landings) = (0..landings).map(landing).collect::<Result<Option<Vec<_>>>>()? else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
             upload,
             slots: (0..slots)
                 .map(|_| gpu.allocate("weight slot", bytes, Usage::Storage))
                 .collect::<Result<_>>()?,
             free_slots: (0..slots).collect(),
-            landings: (0..landings).map(landing).collect::<Result<_>>()?,
-            retired: (0..landings).map(|landing| (landing, Submission::default())).collect(),
-        })
+            retired: (0..landings.len()).map(|landing| (landing, Submission::default())).collect(),
+            landings,
+        }))
     }
 
     pub fn landing(&self, landing: usize) -> &Buffer {
         match &self.landings[landing] {
-            Landing::Device(buffer) => buffer,
+            Landing::Staging(staging) => &staging.buffer,
             Landing::Host(block) => block.imported().expect("imported when it was made"),
         }
     }
@@ -96,7 +100,7 @@ impl Transit {
             self.retired.front().expect("the plan leaves a landing for every parcel held");
         commands.wait(submission)?;
         let window = match &self.landings[landing] {
-            Landing::Device(buffer) => commands.gpu.window(buffer, bytes)?,
+            Landing::Staging(staging) => staging.open(&commands.gpu, bytes)?,
             Landing::Host(block) => block.window(),
         };
         self.retired.pop_front();
@@ -105,8 +109,8 @@ impl Transit {
 
     /// Hands a landing back to the GPU, once the readers are done with it.
     pub fn close(&self, gpu: &Gpu, landing: usize) {
-        if let Landing::Device(buffer) = &self.landings[landing] {
-            gpu.unmap(buffer);
+        if let Landing::Staging(staging) = &self.landings[landing] {
+            staging.close(gpu);
         }
     }
 

@@ -8,9 +8,11 @@ use crate::support::*;
 
 #[test]
 fn the_report_has_every_field_and_its_figures_agree() {
+    const READ_LIMIT: f64 = 2e6;
     let flags = ["--json", "-p", "Hi", "-n", "5", "--ignore-eos", "--mode", "stream", "--ram", "0"];
     let more = ["--vram", "8m", "--layers-per-batch", "1", "--no-prefetch", "--upload", "ring"];
-    let report = run(&fixture(SMALL), &flags).args(more).finish().json();
+    let limit = ["--read-limit", &READ_LIMIT.to_string()];
+    let report = run(&fixture(SMALL), &flags).args(more).args(limit).finish().json();
     let number =
         |path: &str| report.pointer(path).and_then(Value::as_f64).unwrap_or_else(|| panic!("{path}"));
     for path in [
@@ -22,11 +24,18 @@ fn the_report_has_every_field_and_its_figures_agree() {
         "/peak_rss_bytes",
         "/placement/disk_bytes",
         "/profile/read_seconds",
+        "/profile/upload_seconds",
+        "/profile/gpu_seconds",
+        "/profile/stall_seconds",
     ] {
         assert!(number(path) > 0.0, "{path}");
     }
-    for path in ["/profile/upload_seconds", "/profile/gpu_seconds", "/profile/stall_seconds"] {
-        assert!(number(path) >= 0.0, "{path}");
+    // With nothing read ahead, the passes wait for all that the limit makes the reads take.
+    let reading = number("/profile/read_bytes") / READ_LIMIT;
+    let waiting = number("/total_seconds") - number("/load_seconds");
+    assert!(number("/profile/read_seconds") >= 0.99 * reading);
+    for path in ["read_seconds", "upload_seconds", "gpu_seconds", "stall_seconds"] {
+        assert!(report["profile"][path].as_f64().unwrap() < waiting, "{path}: {report}");
     }
     assert!(number("/total_seconds") >= number("/load_seconds") + number("/first_token_seconds"));
     assert!(number("/peak_vram_bytes") <= f64::from(8 << 20));
@@ -72,6 +81,16 @@ fn a_listed_device_can_be_chosen_by_index_or_name() {
         assert_eq!(card["software"], finished.stderr.contains("software adapter"));
         assert_eq!(finished.json()["device"]["name"], name);
     }
+}
+
+#[test]
+fn the_environment_names_the_default_device() {
+    let on = |device, flags: &[&str]| {
+        run(&fixture(SMALL), &["-p", "Hi", "-n", "0"]).args(flags).env("SLUICE_DEVICE", device).finish()
+    };
+    on("no such card", &[]).assert_refused(1, &["no such card"]);
+    on("no such card", &["--device", "0"]).succeeded();
+    on("", &[]).succeeded();
 }
 
 #[test]

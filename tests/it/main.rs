@@ -3,6 +3,8 @@
 mod bad_checkpoint;
 mod bad_options;
 mod batch;
+#[cfg(target_os = "linux")]
+mod card;
 mod chat;
 mod command_line;
 mod measuring;

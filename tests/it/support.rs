@@ -116,8 +116,13 @@ impl Scratch {
 
 /// The binary, kept off the network.
 pub fn sluice(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sluice"));
+    piped(Path::new(env!("CARGO_BIN_EXE_sluice")), arguments)
+}
+
+pub fn piped(binary: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(binary);
     command.args(arguments).env("HF_HUB_OFFLINE", "1").env_remove("SLUICE_LOG");
+    command.env("SLUICE_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -136,18 +141,22 @@ pub struct Finished {
 }
 
 /// Fails on a hang or a panic.
-pub fn wait(mut child: Child) -> Finished {
+pub fn wait(child: Child) -> Finished {
+    wait_up_to(child, HANG)
+}
+
+pub fn wait_up_to(mut child: Child, limit: Duration) -> Finished {
     fn drain(pipe: Option<impl Read + Send + 'static>) -> thread::JoinHandle<String> {
         thread::spawn(|| pipe.map_or(String::new(), |pipe| std::io::read_to_string(pipe).unwrap()))
     }
     let (stdout, stderr, start) = (drain(child.stdout.take()), drain(child.stderr.take()), Instant::now());
-    while child.try_wait().unwrap().is_none() && start.elapsed() < HANG {
+    while child.try_wait().unwrap().is_none() && start.elapsed() < limit {
         thread::sleep(Duration::from_millis(5));
     }
     child.kill().unwrap();
     let status = child.wait().unwrap().code();
     let finished = Finished { status, stdout: stdout.join().unwrap(), stderr: stderr.join().unwrap() };
-    assert!(start.elapsed() < HANG && !finished.stderr.contains("panicked"), "{finished:?}");
+    assert!(start.elapsed() < limit && !finished.stderr.contains("panicked"), "{finished:?}");
     finished
 }
 

@@ -7,15 +7,18 @@ use serde::{Deserialize, Serialize};
 use crate::{
     bench::{
         Adapter,
-        kernels::{KernelBench, Peaks, ROW_COUNTS, Timing, peaks},
-        tune::tune,
+        kernels::{KernelBench, Peaks, ROW_COUNTS, Timing, matrix_shapes, peaks, uncached_matrix},
     },
     check::case::Rig,
     checkpoint::Format,
     cli::{Failure, INTERRUPT, Outcome, flags::DeviceFlags, input, output},
     error::{Error, Result},
     gpu::Gpu,
-    kernels::tuning::Tuning,
+    kernels::{
+        choices::{TOKEN_CLASSES, candidates},
+        tuning::Tuning,
+    },
+    tune::Contest,
 };
 
 #[derive(clap::Args)]
@@ -154,21 +157,29 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 fn tune_and_save(gpu: &Arc<Gpu>, filter: &[String], duration: Duration) -> Result<Tuning> {
-    let path = Tuning::path(gpu)
-        .ok_or_else(|| Error::InvalidInput("this system has no cache folder; set SLUICE_CACHE".into()))?;
+    let file = Tuning::file(gpu).ok_or_else(|| {
+        Error::InvalidInput("a tuning could not be kept; set SLUICE_CACHE, and unset SLUICE_TUNING".into())
+    })?;
     let mut formats = Format::ALL.to_vec();
     if formats.iter().any(|format| filter.iter().any(|word| word == format.name())) {
         formats.retain(|format| filter.iter().any(|word| word == format.name()));
     }
-    let tuning = tune(Rig::new(gpu, INTERRUPT.clone())?, &formats, duration / 2, &mut |choice, gain| {
-        output::note(format_args!(
-            "{:10} {:2} rows: {} ({gain:.2}x the default)",
-            choice.format.name(),
-            choice.tokens,
-            choice.method
-        ));
-    })?;
-    tuning.save(&path)?;
-    output::note(format_args!("the tuning is in {}", path.display()));
+    let mut tuning = Tuning::for_adapter(gpu);
+    let rig = &mut Rig::new(gpu, INTERRUPT.clone())?;
+    for format in formats {
+        let matrix = uncached_matrix(rig, format, matrix_shapes(gpu)[1])?;
+        let mut contest = Contest { rig, matrix, duration: duration / 2 };
+        for tokens in TOKEN_CLASSES {
+            let methods = candidates(&gpu.capabilities, format, tokens);
+            if let Some((choice, gain)) = contest.run(tokens, methods.into_iter())? {
+                tuning.choose(&gpu.capabilities, choice);
+                let (name, method) = (format.name(), choice.method);
+                output::note(format_args!("{name:10} {tokens:2} rows: {method} ({gain:.2}x the default)"));
+            }
+        }
+        tuning.tuned.insert(format);
+    }
+    file.write(&tuning)?;
+    output::note(format_args!("the tuning is in {}", file.path().display()));
     Ok(tuning)
 }

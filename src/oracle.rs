@@ -4,8 +4,8 @@ use std::{path::Path, time::Instant};
 
 use serde::Deserialize;
 
-use super::Checker;
 use crate::{
+    check::Checker,
     checkpoint::Config,
     engine::{Engine, Model, Options, Request},
     error::{Error, Result},

@@ -1,0 +1,62 @@
+//! What is measured and compiled once, and remembered.
+
+use super::*;
+
+#[test]
+fn the_upload_path_and_the_pipelines_are_remembered() {
+    let card = Card::new(json!({}));
+    let case = case(SMALL, "raw-5");
+    let start =
+        || card.asks(&fixture(SMALL), &case, &["--mode", "stream"]).env("SLUICE_LOG", "debug").finish();
+    let first = start();
+    assert!(first.stderr.contains("measuring uploads"), "{first:?}");
+    assert_eq!((card.count("restored_cache_bytes"), card.count("pipelines_without_cache")), (0, 0));
+    let second = start();
+    assert!(!second.stderr.contains("measuring"), "{second:?}");
+    assert!(card.count("restored_cache_bytes") > 0);
+    assert_eq!(first.json()["profile"]["upload"], second.json()["profile"]["upload"]);
+
+    let adapter = fs::read_dir(card.file("cache/adapters")).unwrap().next().unwrap().unwrap().path();
+    for name in ["uploads", "pipelines"] {
+        let mut damaged = fs::read(adapter.join(name)).unwrap();
+        *damaged.last_mut().unwrap() ^= 1;
+        fs::write(adapter.join(name), damaged).unwrap();
+    }
+    let third = start();
+    assert!(third.stderr.contains("measuring uploads") && card.count("restored_cache_bytes") == 0);
+    check(SMALL, &case, &third.json());
+}
+
+#[test]
+fn a_card_is_tuned_once_within_the_budget() {
+    let card = Card::new(json!({}));
+    let model = large_model(&card);
+    let start = |model: &Path| {
+        let mut command = card.hosts(run(model, &TWO_TOKENS));
+        command
+            .args(["--vram", "80MiB"])
+            .env_remove("SLUICE_TUNING")
+            .env("SLUICE_LOG", "debug")
+            .finish()
+            .succeeded()
+    };
+    assert!(!start(&fixture(SHARDED)).stderr.contains("tuning"), "a tiny model is not worth it");
+    let first = start(&model);
+    assert!(
+        first.stderr.contains("tuning the bf16 kernels") && first.stderr.contains("64 rows: "),
+        "{first:?}"
+    );
+    assert_eq!(warnings(&first), [""; 0]);
+    // The driver's allocator rounds small buffers up to blocks of 4 MiB.
+    assert!(card.count("peak_vram_bytes") <= 88 * MIB);
+    let second = start(&model);
+    assert!(!second.stderr.contains("tuning"), "{second:?}");
+    assert_eq!(first.json()["logprobs"], second.json()["logprobs"]);
+}
+
+#[test]
+fn a_cache_folder_that_cannot_be_written_stops_nothing() {
+    let card = Card::new(json!({}));
+    fs::write(card.file("cache"), "a file, not a folder").unwrap();
+    assert_eq!(card.answers(SMALL, &["--mode", "stream"]), [""; 0]);
+}

@@ -1,0 +1,66 @@
+//! Whole models on the kernels that a GPU gets by default.
+
+use super::*;
+
+/// As users build it: with no bounds checks in its shaders.
+fn release(arguments: &[&str]) -> Command {
+    let binary = Path::new(env!("CARGO_BIN_EXE_sluice")).parent().unwrap().with_file_name("release/sluice");
+    assert!(binary.exists(), "run `cargo build --release`, as scripts/test does");
+    piped(&binary, arguments)
+}
+
+#[test]
+#[ignore = "needs the release build; scripts/test runs it"]
+fn the_release_build_matches_transformers_on_every_kernel_and_fixture() {
+    let card = Card::new(json!({}));
+    let mut command = card.hosts(release(&["check", "--json", "--fixtures"]));
+    let child = command.arg(in_tests("fixtures")).arg("-o").arg(card.file("report.json")).spawn().unwrap();
+    let report = wait_up_to(child, std::time::Duration::from_secs(1500)).json();
+    let checks = report["checks"].as_array().unwrap();
+    let models = checks.iter().filter(|check| check["name"].as_str().unwrap().ends_with(" streamed"));
+    assert!(report["passed"] == true && report["device"]["software"] == false && models.count() >= 48);
+}
+
+#[test]
+#[ignore = "needs the release build, and downloads SmolLM2-135M-Instruct; scripts/test runs it"]
+fn the_release_build_streams_a_real_model_from_a_tier_larger_than_the_host_heap() {
+    const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    let card = Card::new(json!({"host_mib": 100}));
+    let expected = Expected::read(&in_tests("real/smollm2-135m-instruct.json"));
+    let case = expected.cases.iter().find(|case| case.name == "chat").unwrap();
+    let mut command = card.hosts(release(&["run", MODEL, "--vram", "96MiB", "--mode", "stream"]));
+    let finished = command.args(greedy_flags(case)).env_remove("HF_HUB_OFFLINE").finish();
+    assert_eq!(warnings(&finished), [""; 0]);
+    let report = finished.json();
+    assert!(report["placement"]["ram_bytes"].as_u64().unwrap() > 250 * MIB);
+    check(MODEL, case, &report);
+}
+
+#[test]
+#[ignore = "needs Vulkan's validation layers; scripts/test installs them"]
+fn no_upload_path_has_a_synchronization_hazard() {
+    const MODEL: &str = "qwen3_5_moe";
+    for (upload, bar_mib) in [("ring", 256), ("mapped", 0), ("imported", 256)] {
+        let card = Card::new(json!({"bar_mib": bar_mib}));
+        let settings = format!(
+            "khronos_validation.debug_action = VK_DBG_LAYER_ACTION_LOG_MSG
+khronos_validation.log_filename = {}
+khronos_validation.report_flags = error,warn,info
+khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT,VALIDATION_CHECK_ENABLE_SYNCHRONIZATION_VALIDATION_QUEUE_SUBMIT
+",
+            card.file("validation.log").display()
+        );
+        fs::write(card.file("vk_layer_settings.txt"), settings).unwrap();
+        let case = case(MODEL, "raw-5");
+        let mut command = card.asks(&fixture(MODEL), &case, &["--mode", "stream", "--upload", upload]);
+        command.env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation");
+        check(
+            MODEL,
+            &case,
+            &command.env("VK_LAYER_SETTINGS_PATH", card.file("vk_layer_settings.txt")).finish().json(),
+        );
+        let log = fs::read_to_string(card.file("validation.log")).expect("the layer should be installed");
+        assert!(log.to_lowercase().contains("synchronization"), "it was not switched on: {log}");
+        assert!(!log.contains("HAZARD") && !log.contains("Validation Error"), "{upload}: {log}");
+    }
+}
