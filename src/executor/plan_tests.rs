@@ -275,7 +275,7 @@ fn long_prompts_to_the_70b_take_few_sweeps() {
         (7 * GIB, 8192, 1),
         (7 * GIB, 131_072, 2),
         (GIB, 4096, 1),
-        (GIB, 65_536, 16),
+        (GIB, 65_536, 6),
         (400 * MIB, 32_768, 1024),
     ] {
         let planner = llama_70b(vram_bytes);

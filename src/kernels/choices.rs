@@ -60,14 +60,14 @@ fn for_software(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec
 fn for_gpus(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec<Method> {
     let subgroups = capabilities.subgroups;
     let is_quantized = format.bits() < 16;
-    // With several tokens, loading their inputs costs more than decoding the weights.
+    // From four tokens on, loading their inputs costs more than decoding the weights.
     let vector = |lanes, rows, tokens, lookup| Method::Vector {
         lanes,
         rows,
         tokens,
         lookup,
         subgroups,
-        short_groups: is_quantized && tokens > 1,
+        short_groups: is_quantized && tokens >= 4,
     };
     let tiled = |block_rows, block_tokens, rows, tokens| Method::Tiled {
         block_rows,

@@ -61,22 +61,28 @@ fn a_refusal_to_pin_blames_the_flag_only_if_it_was_given() {
 fn a_chosen_path_that_the_driver_then_refuses_gives_way_with_one_warning() {
     let case = picture_cases(SEEING).into_iter().find(|case| case.files.len() == 1).unwrap();
     let image = in_tests("pictures").join(&case.files[0]);
-    let flags = ["--mode", "stream", "--draft", "none", "--image", image.to_str().unwrap()];
-    // Copies from mapped memory are so slow here that the probe is sure to choose `imported`.
+    // The model streams first, and so has pinned its tier by the time that the tower needs memory.
+    let typed = format!("Hi\n/clear\n/image {}\n{}\n/stats\n", image.display(), case.prompt);
+    let chat = |card: &Card| {
+        let flags = ["chat", "--mode", "stream", "--draft", "none", "--temp", "0", "--ignore-eos", "-n", "8"];
+        let finished =
+            card.hosts(sluice(&flags)).arg(fixture(SEEING)).finish_with(typed.as_bytes()).succeeded();
+        assert!(finished.stdout.ends_with(&format!("{}\n\n", case.text)), "{finished:?}");
+        finished
+    };
+    // Copies out of the BAR are so slow here that the probe is sure to choose `imported`.
     let mut card = Card::new(json!({"staged_copy_milliseconds": 20}));
-    assert_eq!(card.asks(&fixture(SEEING), &case, &flags).finish().json()["profile"]["upload"], "imported");
+    assert!(chat(&card).stderr.contains("by the imported path"));
+    card.settings["staged_copy_milliseconds"] = json!(0);
     // Too little for the tower beside the model; then too little for either.
-    for (most_pinned_kib, upload) in [(256, "imported"), (0, "ring")] {
+    for (most_pinned_kib, path) in [(300, "by the imported path"), (0, "by the ring path")] {
         card.settings["most_pinned_kib"] = json!(most_pinned_kib);
-        card.settings["staged_copy_milliseconds"] = json!(0);
-        let finished = card.asks(&fixture(SEEING), &case, &flags).finish();
+        let finished = chat(&card);
         assert_eq!(
             warnings(&finished),
             ["the driver pins no more memory, so some weights take the ring path instead"]
         );
-        let report = finished.json();
-        assert_eq!(report["profile"]["upload"], upload);
-        check(SEEING, &case, &report);
+        assert!(finished.stderr.contains(path), "{finished:?}");
     }
 }
 
