@@ -80,7 +80,9 @@ impl Cache {
         }
         let target: PathBuf = name.split('/').map(|_| "..").chain(["..", "blobs", etag]).collect();
         // Windows grants links only in developer mode. Python then keeps the file itself in the snapshot.
+        // A link can also lead nowhere: Windows may follow none on a share, and Wine pretends.
         symlink(&target, &link)
+            .and_then(|()| fs::metadata(&link).map(drop))
             .or_else(|_| if is_new { fs::rename(&blob, &link) } else { copy_whole(&blob, &link) })
             .map_err(Error::io("create", &link))
     }
@@ -103,16 +105,19 @@ mod tests {
 
     #[test]
     fn without_links_a_new_blob_moves_and_a_shared_one_is_copied() {
-        let folder = tempfile::tempdir().unwrap();
-        let cache = Cache::new(folder.path(), "owner/model");
-        fs::create_dir_all(cache.blobs()).unwrap();
-        fs::write(cache.blobs().join("abc"), "content").unwrap();
-        for (commit, is_new) in [("first", false), ("second", true)] {
-            cache
-                .link_with("abc", commit, "file", is_new, |_, _| Err(io::ErrorKind::PermissionDenied.into()))
-                .unwrap();
-            assert_eq!(fs::read_to_string(cache.snapshot(commit).join("file")).unwrap(), "content");
-            assert_eq!(fs::read_dir(cache.blobs()).unwrap().count(), usize::from(!is_new));
+        let refused = |_: &Path, _: &Path| Err(io::ErrorKind::PermissionDenied.into());
+        let pretended = |_: &Path, _: &Path| Ok(());
+        let broken = |_: &Path, link: &Path| symlink("nowhere", link);
+        for symlink in [refused, pretended, broken] {
+            let folder = tempfile::tempdir().unwrap();
+            let cache = Cache::new(folder.path(), "owner/model");
+            fs::create_dir_all(cache.blobs()).unwrap();
+            fs::write(cache.blobs().join("abc"), "content").unwrap();
+            for (commit, is_new) in [("first", false), ("second", true)] {
+                cache.link_with("abc", commit, "file", is_new, symlink).unwrap();
+                assert_eq!(fs::read_to_string(cache.snapshot(commit).join("file")).unwrap(), "content");
+                assert_eq!(fs::read_dir(cache.blobs()).unwrap().count(), usize::from(!is_new));
+            }
         }
     }
 }
