@@ -59,7 +59,8 @@ fn answers_match_transformers_and_bad_lines_get_errors() {
         json!({"prompt": "long ".repeat(3000)}).to_string(),
     ];
     let files = Files::with([lines.join("\n").as_bytes(), b"\n{\"prompt\": \"\xff\"}"].concat());
-    let totals = files.command("out", &[]).finish().json();
+    // How much is drafted depends on how long the passes take.
+    let totals = files.command("out", &["--draft", "none"]).finish().json();
     assert_eq!([&totals["answered"], &totals["failed"], &totals["passes"]], [2, 5, 8]);
     let results = files.results();
     let answer = |id: Value| {
