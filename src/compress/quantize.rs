@@ -34,11 +34,11 @@ pub static NESTED_TABLE: LazyLock<Vec<f32>> = LazyLock::new(|| {
     let mut table = vec![0.0, 1.0];
     for (index, decade) in [1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0].into_iter().enumerate() {
         let steps = 1u8 << index;
-        let step = (1.0 - 0.1) / f32::from(steps);
-        // torch.linspace counts from the nearer end.
+        let step = f64::from((1.0 - 0.1) / f32::from(steps));
+        // torch.linspace counts from the nearer end and rounds once. MinGW's `mul_add` rounds twice.
         let edge = |at: u8| match at < steps.div_ceil(2) {
-            true => step.mul_add(at.into(), 0.1),
-            false => (-step).mul_add((steps - at).into(), 1.0),
+            true => (f64::from(0.1f32) + step * f64::from(at)) as f32,
+            false => (1.0 - step * f64::from(steps - at)) as f32,
         };
         let edges: Vec<f32> = (0..=steps).map(edge).collect();
         table.extend(midpoints(&edges).flat_map(|middle| [middle * decade, -middle * decade]));
