@@ -276,7 +276,7 @@ fn long_prompts_to_the_70b_take_few_sweeps() {
         (7 * GIB, 131_072, 2),
         (GIB, 4096, 1),
         (GIB, 65_536, 6),
-        (400 * MIB, 32_768, 1024),
+        (400 * MIB, 32_768, 128),
     ] {
         let planner = llama_70b(vram_bytes);
         let plan = planner.plan(demand(tokens, tokens), None).unwrap();
