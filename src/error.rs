@@ -65,11 +65,11 @@ pub enum Error {
 
     /// The prompt leaves no room for an answer.
     #[error(
-        "the prompt has {prompt_tokens} tokens but the context holds {context_tokens}, the answer included; {remedy}"
+        "the prompt is too long: {prompt_tokens} tokens were counted, but the context holds {context_tokens}, the answer included; {remedy}"
     )]
     #[non_exhaustive]
     PromptTooLong {
-        /// The prompt's length.
+        /// The prompt's length or, if it is far too long, as much of it as was counted.
         prompt_tokens: usize,
         /// The most tokens that a sequence may have.
         context_tokens: usize,

@@ -36,6 +36,7 @@ mod media;
 mod model;
 mod oracle;
 mod program;
+mod question;
 mod random;
 mod server;
 mod size;

@@ -43,7 +43,7 @@ class RandomModel(Served):
 
     def test_a_chat_matches_transformers_whole_and_streamed(self):
         case = self.case("chat-system")
-        parts = [{"type": "text", "text": text} for text in case["prompt"].partition("?")]
+        parts = [{"type": "text", "text": case["prompt"]}]
         messages = [
             {"role": "developer", "content": case["system"]},
             {"role": "user", "content": parts},
@@ -155,7 +155,7 @@ class ScriptedModel(Served):
             function = {"name": "level", "arguments": json.dumps({text: text, text[:-1]: 1})}
             call = {"id": "1", "type": "function", "function": function}
             messages = [
-                {"role": "user", "content": [{"type": "text", "text": one} for one in text]},
+                {"role": "user", "content": [{"type": "text", "text": text}] * 2},
                 {"role": "assistant", "content": text, "tool_calls": [call]},
                 {"role": "tool", "tool_call_id": "1", "content": text},
             ]

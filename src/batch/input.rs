@@ -8,10 +8,11 @@ use std::{
 };
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{
     error::{Error, Result},
+    question::parse_object,
     random::mix,
     size::{MIB, Size},
     text::Message,
@@ -19,32 +20,15 @@ use crate::{
 
 pub const MAX_LINE_BYTES: u64 = 64 * MIB;
 
-pub enum Text {
-    Prompt(String),
-    Messages(Vec<Message>),
-}
-
-/// What a line asks. The settings overrule the flags.
-pub struct Question {
-    pub text: Text,
-    pub max_tokens: Option<usize>,
-    pub temperature: Option<f32>,
-    pub seed: Option<u64>,
-}
-
-#[derive(Deserialize)]
-struct Fields {
-    prompt: Option<String>,
-    messages: Option<Vec<Message>>,
-    max_tokens: Option<usize>,
-    temperature: Option<f32>,
-    seed: Option<u64>,
-}
+/// What a line asks, without its ids.
+pub type Fields = Map<String, Value>;
 
 pub struct Line {
     /// From 1, blank lines included.
     pub number: usize,
     pub id: Value,
+    /// Only echoed.
+    pub custom_id: Option<Value>,
     /// Of the prompt's text. It is stored, so its definition can never change.
     pub digest: String,
 }
@@ -67,8 +51,13 @@ pub fn read_line(reader: &mut impl BufRead) -> std::io::Result<Option<Vec<u8>>> 
     Ok((!bytes.is_empty()).then_some(bytes))
 }
 
+/// A power cut can leave NULs where a file's last bytes should be.
+pub fn without_nuls(line: &[u8]) -> &[u8] {
+    &line[..line.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
 pub fn trimmed(line: &[u8]) -> &[u8] {
-    line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
+    without_nuls(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)).trim_ascii()
 }
 
 impl Input {
@@ -84,63 +73,64 @@ impl Input {
         Ok(Self { path: path.to_owned(), reader, number: 0, ids: HashMap::new() })
     }
 
-    /// The next line that is not blank, with its question or what is wrong with it.
-    pub fn next_line(&mut self) -> Result<Option<(Line, Result<Question, String>)>> {
+    /// The next line that is not blank, with its fields or what is wrong with it.
+    pub fn next_line(&mut self) -> Result<Option<(Line, Result<Fields, String>)>> {
         while let Some(bytes) = read_line(&mut self.reader).map_err(Error::io("read", &self.path))? {
             self.number += 1;
             if !trimmed(&bytes).is_empty() {
-                let mut line = Line { number: self.number, id: self.number.into(), digest: String::new() };
-                let question = self.parse(&bytes, &mut line);
-                return Ok(Some((line, question)));
+                let mut line = Line {
+                    number: self.number,
+                    id: self.number.into(),
+                    custom_id: None,
+                    digest: String::new(),
+                };
+                let fields = self.parse(&bytes, &mut line);
+                return Ok(Some((line, fields)));
             }
         }
         Ok(None)
     }
 
-    fn parse(&mut self, bytes: &[u8], line: &mut Line) -> Result<Question, String> {
+    fn parse(&mut self, bytes: &[u8], line: &mut Line) -> Result<Fields, String> {
         if bytes.len() as u64 > MAX_LINE_BYTES {
             return Err(format!("it is longer than {}", Size(MAX_LINE_BYTES)));
         }
-        let object = match serde_json::from_slice(trimmed(bytes)) {
-            Ok(Value::Object(object)) => object,
-            Ok(_) => return Err("it is not a JSON object, like {\"prompt\": \"Hello\"}".into()),
-            Err(cause) => {
-                return Err(format!("it is not JSON ({})", cause.to_string().replace("line 1 ", "")));
-            }
-        };
-        match object.get("id") {
-            None | Some(Value::Null) => {}
+        let mut fields = parse_object(trimmed(bytes)).map_err(|problem| format!("it {problem}"))?;
+        let mut take_id = |name| match fields.shift_remove(name) {
             // Beyond this a number is rounded, and would come back as another id.
             Some(Value::Number(id)) if id.is_f64() && id.as_f64().is_some_and(|id| id.abs() > 9e15) => {
-                return Err("its `id` is too large a number; write it as a string".into());
+                Err(format!("its `{name}` is too large a number; write it as a string"))
             }
-            Some(id) => line.id = id.clone(),
-        }
+            id => Ok(id.filter(|id| !id.is_null())),
+        };
+        line.id = take_id("id")?.unwrap_or(line.number.into());
+        line.custom_id = take_id("custom_id")?;
         let first = *self.ids.entry(line.id.to_string()).or_insert(line.number);
         if first != line.number {
             return Err(format!("line {first} has the id {} too; give each line its own", line.id));
         }
-        let Fields { prompt, messages, max_tokens, temperature, seed } =
-            Fields::deserialize(object).map_err(|cause| cause.to_string())?;
-        let text = match (prompt, messages) {
-            (Some(prompt), None) if !prompt.is_empty() => Text::Prompt(prompt),
-            (None, Some(messages)) if !messages.is_empty() => Text::Messages(messages),
+        fields.retain(|_, value| !value.is_null());
+        line.digest = match (fields.get("prompt"), fields.get("messages")) {
+            (Some(Value::String(prompt)), None) if !prompt.is_empty() => digest(std::slice::from_ref(prompt)),
+            (Some(Value::Array(list)), None) if let [Value::String(prompt)] = &list[..] => {
+                digest(std::slice::from_ref(prompt))
+            }
+            (None, Some(Value::Array(messages))) if !messages.is_empty() => {
+                digest(&Vec::from_iter(messages.iter().flat_map(digested_parts)))
+            }
             _ => return Err("it needs either a `prompt` or `messages`, and not empty".into()),
         };
-        line.digest = digest(&text);
-        Ok(Question { text, max_tokens, temperature, seed })
+        Ok(fields)
     }
 }
 
-fn digest(text: &Text) -> String {
-    let parts = match text {
-        Text::Prompt(prompt) => vec![prompt.clone()],
-        Text::Messages(messages) => Vec::from_iter(messages.iter().flat_map(|message| {
-            let fields =
-                (!message.fields.is_empty()).then(|| Value::from(message.fields.clone()).to_string());
-            [message.role.clone(), message.content.clone()].into_iter().chain(fields)
-        })),
-    };
+fn digested_parts(message: &Value) -> Vec<String> {
+    let Ok(message) = Message::deserialize(message) else { return vec![message.to_string()] };
+    let fields = (!message.fields.is_empty()).then(|| Value::from(message.fields).to_string());
+    [message.role, message.content].into_iter().chain(fields).collect()
+}
+
+fn digest(parts: &[String]) -> String {
     let bytes = parts.iter().flat_map(|part| part.bytes().chain([0xff]));
     format!("{:016x}", bytes.fold(1, |hash: u64, byte| mix(hash.wrapping_add(byte.into()))))
 }

@@ -1,20 +1,29 @@
 //! Answers a file of prompts, many to a pass, into a file that a later run can continue.
 
 mod input;
+mod line;
 mod output;
 
-use std::{collections::HashMap, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Instant,
+};
 
-pub use input::{Input, Question, Text};
+pub use input::Input;
 pub use output::Output;
 use serde::Serialize;
 
-use self::input::Line;
+use self::{
+    input::{Fields, Line},
+    line::{Running, read_question},
+};
 use crate::{
     engine::{Engine, JobId, Placement, Profile, Request, Update},
-    error::Result,
+    error::{Error, Result},
     gpu::DeviceInfo,
+    question::{Defaults, Form, Question},
     system,
+    text::Reply,
 };
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -52,8 +61,13 @@ pub struct Batch<'a> {
     pub engine: &'a mut Engine,
     pub input: Input,
     pub output: Output,
-    /// Turns a line's question into a request.
-    pub request: &'a dyn Fn(&Engine, Question) -> Request,
+    /// What a line does not set.
+    pub usual: &'a Request,
+    pub system: Option<&'a str>,
+    /// A `prompt` gets no chat template.
+    pub is_raw: bool,
+    /// The fields that have been warned of.
+    pub ignored: HashSet<String>,
     pub on_progress: &'a mut dyn FnMut(Tally),
 }
 
@@ -62,22 +76,27 @@ impl Batch<'_> {
         // A budget too small for any line is the run's fault, not a line's.
         self.engine.prepare(1, 1)?;
         let (start, mut tally, mut lines, mut first_token_seconds) =
-            (Instant::now(), Tally::default(), HashMap::new(), 0.0);
+            (Instant::now(), Tally::default(), HashMap::<_, Running>::new(), 0.0);
         loop {
             self.fill_queue(&mut lines, &mut tally)?;
             if lines.is_empty() {
                 break;
             }
             let mut finished = Vec::new();
-            let stepped = self.engine.step(&mut |id, update| match update {
-                Update::Finished(report) => finished.push((id, report)),
+            let stepped = self.engine.step(&mut |id, update| match (update, lines.get_mut(&id)) {
+                (Update::Finished(report), _) => finished.push((id, report)),
+                (Update::Pieces(pieces), Some(running)) => {
+                    pieces.iter().for_each(|piece| running.reply.add(piece))
+                }
+                (Update::Choices(choices), Some(running)) => running.choices.extend(choices),
                 _ => (self.on_progress)(tally),
             });
             for (id, report) in finished {
-                let line = lines.remove(&id).expect("every job is a line's");
+                let running = lines.remove(&id).expect("every job is a line's");
                 match report {
                     Ok(report) => {
-                        self.output.write_answer(&line, &report)?;
+                        self.output
+                            .write_answer(&running.line, running.answer(&self.engine.model, &report))?;
                         if tally.answered == 0 {
                             first_token_seconds = report.first_token_seconds;
                         }
@@ -86,7 +105,7 @@ impl Batch<'_> {
                         tally.reused_prompt_tokens += report.reused_prompt_tokens;
                         tally.generated_tokens += report.token_ids.len();
                     }
-                    Err(error) => self.fail(&line, &error.to_string(), &mut tally)?,
+                    Err(error) => self.fail(&running.line, &error.to_string(), &mut tally)?,
                 }
             }
             stepped?;
@@ -111,30 +130,42 @@ impl Batch<'_> {
     }
 
     /// Keeps a full pass of lines waiting, so that one can start whenever another ends.
-    fn fill_queue(&mut self, lines: &mut HashMap<JobId, Line>, tally: &mut Tally) -> Result<()> {
+    fn fill_queue(&mut self, lines: &mut HashMap<JobId, Running>, tally: &mut Tally) -> Result<()> {
         while self.engine.jobs.count() < 2 * self.engine.jobs.most_running {
             self.engine.executor.commands.check_interrupt()?;
-            let Some((line, question)) = self.input.next_line()? else { break };
-            let submitted = match question {
-                Ok(_) if self.output.has_answer(&line)? => {
-                    tally.skipped += 1;
-                    continue;
-                }
-                Ok(question) => {
-                    let request = (self.request)(self.engine, question);
-                    let encoded = self.engine.model.encode(&request);
-                    encoded
-                        .and_then(|prompt| self.engine.submit(&request, prompt))
-                        .map_err(|error| error.to_string())
-                }
-                Err(problem) => Err(problem),
-            };
+            let Some((line, fields)) = self.input.next_line()? else { break };
+            if fields.is_ok() && self.output.has_answer(&line)? {
+                tally.skipped += 1;
+                continue;
+            }
+            let submitted = fields.and_then(|fields| self.submit(&line, fields));
             match submitted {
-                Ok(id) => _ = lines.insert(id, line),
-                Err(problem) => self.fail(&line, &problem, tally)?,
+                Ok((id, form)) => {
+                    _ = lines.insert(id, Running { line, form, reply: Reply::default(), choices: Vec::new() })
+                }
+                Err(problem) => {
+                    // A line that was interrupted has not failed.
+                    self.engine.executor.commands.check_interrupt()?;
+                    self.fail(&line, &problem, tally)?;
+                }
             }
         }
         Ok(())
+    }
+
+    fn submit(&mut self, line: &Line, fields: Fields) -> Result<(JobId, Form), String> {
+        let model = self.engine.model.clone();
+        let defaults = Defaults { model: &model, usual: self.usual, system: self.system, is_trusted: true };
+        let Question { request, form, unsupported } =
+            read_question(fields, defaults, self.is_raw).map_err(|refusal| refusal.message)?;
+        for (name, _) in unsupported {
+            if self.ignored.insert(name.clone()) {
+                tracing::warn!("`{name}`, first on line {}, is not supported and is ignored", line.number);
+            }
+        }
+        let prompt = model.encode_text(&request).and_then(|text| self.engine.add_pictures(&request, text));
+        let id = prompt.and_then(|prompt| self.engine.submit(&request, prompt));
+        Ok((id.map_err(|error: Error| error.to_string())?, form))
     }
 
     fn fail(&mut self, line: &Line, problem: &str, tally: &mut Tally) -> Result<()> {

@@ -7,13 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::input::{Line, read_line, trimmed};
-use crate::{
-    engine::Report,
-    error::{Error, Result},
-};
+use super::input::{Line, read_line, trimmed, without_nuls};
+use crate::error::{Error, Result};
 
 /// Every line that is written starts so.
 const OPENING: &[u8] = b"{\"id\":";
@@ -24,10 +21,12 @@ pub struct Output {
     /// By id, with the prompt's digest.
     answered: HashMap<String, Option<String>>,
     errors: HashSet<String>,
+    /// The name and the digest of the model whose results it holds, if they say.
+    model: Option<(String, String)>,
 }
 
 impl Output {
-    /// Reads what earlier runs wrote. It removes only the part of a line that a kill cut short.
+    /// Reads what earlier runs wrote. It removes only what a kill or a power cut left of a line.
     pub fn open(path: &Path) -> Result<Self> {
         let file = OpenOptions::new()
             .read(true)
@@ -36,8 +35,13 @@ impl Output {
             .truncate(false)
             .open(path)
             .map_err(Error::io("open", path))?;
-        let mut output =
-            Self { path: path.to_owned(), file, answered: HashMap::new(), errors: HashSet::new() };
+        let mut output = Self {
+            path: path.to_owned(),
+            file,
+            answered: HashMap::new(),
+            errors: HashSet::new(),
+            model: None,
+        };
         if !output.file.metadata().map_err(Error::io("open", path))?.is_file() {
             return Err(output.refuse("is not a file, so a later run could not continue it"));
         }
@@ -48,23 +52,20 @@ impl Output {
         let (mut whole_bytes, mut number) = (0, 0);
         while let Some(bytes) = read_line(&mut reader).map_err(Error::io("read", path))? {
             number += 1;
-            let (line, is_ended) = (trimmed(&bytes), bytes.ends_with(b"\n"));
+            let line = trimmed(&bytes);
+            let is_ended = bytes.ends_with(b"\n");
+            let sound_bytes = whole_bytes + without_nuls(&bytes).len() as u64;
             let repaired = match serde_json::from_slice(line) {
-                _ if line.is_empty() => Ok(()),
-                Ok(result) if output.note(&result) => {
-                    if is_ended {
-                        Ok(())
-                    } else {
-                        output.file.write_all(b"\n")
-                    }
-                }
+                _ if line.is_empty() && is_ended => Ok(()),
+                _ if line.is_empty() => output.cut(whole_bytes),
+                Ok(result) if output.note(&result) => match is_ended {
+                    true => Ok(()),
+                    false => output.cut(sound_bytes).and_then(|()| output.file.write_all(b"\n")),
+                },
                 Err(cause)
                     if cause.is_eof() && !is_ended && line.iter().zip(OPENING).all(|(a, b)| a == b) =>
                 {
-                    output
-                        .file
-                        .set_len(whole_bytes)
-                        .and_then(|()| output.file.seek(SeekFrom::End(0)).map(drop))
+                    output.cut(whole_bytes)
                 }
                 _ => {
                     return Err(output
@@ -77,6 +78,20 @@ impl Output {
         Ok(output)
     }
 
+    fn cut(&mut self, bytes: u64) -> std::io::Result<()> {
+        self.file.set_len(bytes)?;
+        self.file.seek(SeekFrom::End(0)).map(drop)
+    }
+
+    /// Fails if the file holds another model's results.
+    pub fn claim_for(&mut self, name: &str, digest: &str) -> Result<()> {
+        if let Some((other, _)) = self.model.as_ref().filter(|(_, known)| known != digest) {
+            return Err(self.refuse(&format!("holds the results of another model or quantization, {other}")));
+        }
+        self.model = Some((name.to_owned(), digest.to_owned()));
+        Ok(())
+    }
+
     fn refuse(&self, problem: &str) -> Error {
         Error::InvalidInput(format!("{} {problem}; name another output", self.path.display()))
     }
@@ -87,6 +102,11 @@ impl Output {
             (Some(_), Some(error)) => _ = self.errors.insert(error.to_owned()),
             (Some(id), None) if result["text"].is_string() && result["finish_reason"].is_string() => {
                 self.answered.insert(id.to_string(), result["prompt_digest"].as_str().map(str::to_owned));
+                if let (Some(name), Some(digest)) =
+                    (result["model"].as_str(), result["model_digest"].as_str())
+                {
+                    self.model = Some((name.to_owned(), digest.to_owned()));
+                }
             }
             _ => return false,
         }
@@ -104,18 +124,27 @@ impl Output {
         }
     }
 
-    pub fn write_answer(&mut self, line: &Line, report: &Report) -> Result<()> {
-        let Report { text, token_ids, finish_reason, .. } = report;
-        self.write(&json!({"id": line.id, "text": text, "token_ids": token_ids, "finish_reason": finish_reason, "prompt_digest": line.digest}))
+    pub fn write_answer(&mut self, line: &Line, mut answer: Map<String, Value>) -> Result<()> {
+        answer.insert("prompt_digest".into(), json!(line.digest));
+        if let Some((name, digest)) = &self.model {
+            answer.extend([("model".into(), json!(name)), ("model_digest".into(), json!(digest))]);
+        }
+        self.write(line, answer)
     }
 
     /// A line that failed is tried again by each run, but the same error is written once.
     pub fn write_error(&mut self, line: &Line, error: &str) -> Result<()> {
-        if self.errors.contains(error) { Ok(()) } else { self.write(&json!({"id": line.id, "error": error})) }
+        if self.errors.contains(error) {
+            return Ok(());
+        }
+        self.write(line, Map::from_iter([("error".into(), error.into())]))
     }
 
-    fn write(&mut self, result: &Value) -> Result<()> {
-        let line = format!("{result}\n");
+    fn write(&mut self, line: &Line, fields: Map<String, Value>) -> Result<()> {
+        let mut result = Map::from_iter([("id".into(), line.id.clone())]);
+        result.extend(line.custom_id.clone().map(|id| ("custom_id".into(), id)));
+        result.extend(fields);
+        let line = format!("{}\n", Value::from(result));
         self.file
             .write_all(line.as_bytes())
             .and_then(|()| self.file.sync_data())

@@ -8,14 +8,14 @@ use super::{
     output::{self, Progress},
 };
 use crate::{
-    batch::{Batch, Input, Output, Question, Tally, Text},
-    engine::{DEFAULT_PARALLEL, Engine, Model, Options, Prompt, Request},
-    text::Message,
+    batch::{Batch, Input, Output, Tally},
+    engine::{DEFAULT_PARALLEL, Engine, Model, Options},
+    error::Error,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A JSON object a line, with `prompt` or `messages`, and optionally `id`
+    /// A JSON object a line, with `prompt` or `messages`, and optionally `id` and whatever the server takes
     #[arg(short, long, value_name = "IN.jsonl")]
     input: PathBuf,
     /// Results are added to this file as they finish; a rerun skips the lines that it has
@@ -38,24 +38,18 @@ pub fn run(args: &Args) -> Outcome {
     let options = Options { parallel: Some(args.parallel.into()), ..args.model.options() };
     let (input, model) = (Input::open(&args.input)?, Model::locate(&args.model.model, &options)?);
     args.answer.check_against(&model)?;
-    let results = Output::open(&args.output)?;
+    // Comparing opens both, which a pipe would not survive.
+    if args.input.is_file()
+        && args.output.is_file()
+        && same_file::is_same_file(&args.input, &args.output).unwrap_or(false)
+    {
+        let problem = format!("{} is the input too; name another output", args.output.display());
+        return Err(Error::InvalidInput(problem).into());
+    }
+    let mut results = Output::open(&args.output)?;
     let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
+    results.claim_for(&args.model.name(), &engine.model.identity.digest()?)?;
 
-    let request = |engine: &Engine, question: Question| {
-        let prompt = match question.text {
-            Text::Prompt(text) => args.answer.prompt(&engine.model, text, Vec::new()),
-            Text::Messages(messages) => {
-                let system =
-                    args.answer.system.iter().filter(|_| messages[0].role != "system").map(Message::system);
-                Prompt::Chat(Vec::from_iter(system).into_iter().chain(messages).collect())
-            }
-        };
-        let mut request =
-            Request { prompt, max_tokens: question.max_tokens.or(usual.max_tokens), ..usual.clone() };
-        request.sampling.temperature = question.temperature.or(usual.sampling.temperature);
-        request.sampling.seed = question.seed.or(usual.sampling.seed);
-        request
-    };
     let mut progress = Progress::new();
     let mut on_progress = |tally: Tally| {
         progress.show_text(format_args!("{} lines done", tally.answered + tally.skipped + tally.failed))
@@ -64,7 +58,10 @@ pub fn run(args: &Args) -> Outcome {
         engine: &mut engine,
         input,
         output: results,
-        request: &request,
+        usual: &usual,
+        system: args.answer.system.as_deref(),
+        is_raw: args.answer.raw,
+        ignored: Default::default(),
         on_progress: &mut on_progress,
     }
     .run()?;
@@ -77,5 +74,10 @@ pub fn run(args: &Args) -> Outcome {
         "{answered} answered, {skipped} done before, {failed} failed; {generated_tokens} tokens at {:.2} a second, {:.1} a pass, on {}",
         totals.tokens_per_second, totals.tokens_per_pass, totals.device.name,
     ));
+    if failed > 0 && answered + skipped == 0 {
+        return Err(
+            Error::InvalidInput(format!("every line failed; {} says why", args.output.display())).into()
+        );
+    }
     Ok(())
 }

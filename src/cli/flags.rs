@@ -169,6 +169,13 @@ pub struct ModelFlags {
 }
 
 impl ModelFlags {
+    /// For others to see, who have no business knowing where a folder is.
+    pub fn name(&self) -> String {
+        let folder = std::path::Path::new(&self.model).canonicalize().ok();
+        let name = folder.and_then(|folder| Some(folder.file_name()?.to_string_lossy().into_owned()));
+        name.unwrap_or_else(|| self.model.clone())
+    }
+
     pub fn options(&self) -> Options {
         Options {
             device: self.device.device.clone(),

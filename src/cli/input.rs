@@ -31,10 +31,55 @@ pub fn read_text(path: Option<&Path>, limit: usize) -> Result<String> {
             name.display()
         )));
     }
+    // They are valid UTF-8, but they mean UTF-16, or a file that was never written.
+    if bytes.contains(&0) {
+        return Err(Error::InvalidInput(format!(
+            "{} is not UTF-8 text (it has NUL bytes); save it as UTF-8",
+            name.display()
+        )));
+    }
     let text = String::from_utf8(bytes).map_err(|cause| {
         Error::InvalidInput(format!("{} is not UTF-8 text ({cause}); save it as UTF-8", name.display()))
     })?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Whether standard input is a pipe or a file.
+#[cfg(unix)]
+pub fn stdin_is_redirected() -> bool {
+    use std::os::{fd::AsFd, unix::fs::FileTypeExt};
+
+    let metadata =
+        std::io::stdin().as_fd().try_clone_to_owned().and_then(|fd| std::fs::File::from(fd).metadata());
+    metadata.is_ok_and(|metadata| metadata.is_file() || metadata.file_type().is_fifo())
+}
+
+/// Whether standard input is a pipe or a file.
+#[cfg(windows)]
+pub fn stdin_is_redirected() -> bool {
+    use std::os::windows::io::AsRawHandle;
+
+    use windows_sys::Win32::Storage::FileSystem::{FILE_TYPE_DISK, FILE_TYPE_PIPE, GetFileType};
+
+    // SAFETY: the call only looks at the handle, and takes an invalid one too.
+    matches!(unsafe { GetFileType(std::io::stdin().as_raw_handle()) }, FILE_TYPE_DISK | FILE_TYPE_PIPE)
+}
+
+/// Whether it is redirected, and not known to be empty. Nothing is read.
+pub fn stdin_may_hold_text() -> bool {
+    #[cfg(unix)]
+    {
+        let mut stdin = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: each call fills what it is given, and neither waits.
+        let is_ready = unsafe {
+            libc::poll(&mut stdin, 1, 0) == 1 && libc::ioctl(stdin.fd, libc::FIONREAD, &mut bytes) == 0
+        };
+        if is_ready && bytes == 0 {
+            return false;
+        }
+    }
+    stdin_is_redirected()
 }
 
 fn unless_interrupted<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {

@@ -50,7 +50,7 @@ struct CommandLine {
 enum Command {
     /// Answer one prompt
     #[command(
-        after_help = "Examples:\n  sluice run MODEL -p \"Why is the sky blue?\" -n 200\n  sluice run MODEL --vram 3.5GiB --json < prompt.txt"
+        after_help = "Examples:\n  sluice run MODEL \"Why is the sky blue?\" -n 200\n  sluice run MODEL \"Sum this up\" < note.txt\n  sluice run MODEL --vram 3.5GiB --json < prompt.txt"
     )]
     Run(run::Args),
     /// Converse in the terminal

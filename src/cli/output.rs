@@ -21,12 +21,37 @@ use crate::{
     gpu::{Backend, DeviceChoice, Gpu},
 };
 
+/// A terminal obeys control characters, and a model, its files or a path may hold any. They are shown
+/// as JSON escapes them, except that a carriage return is dropped.
+fn harmless(text: &str) -> String {
+    let mut shown = String::new();
+    for character in text.chars() {
+        match character {
+            '\r' => {}
+            '\n' | '\t' => shown.push(character),
+            _ if character.is_control() => shown += &format!("\\u{:04x}", u32::from(character)),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// What goes to a file or a pipe stays as it is.
+fn for_stdout(text: impl Display) -> String {
+    let text = text.to_string();
+    if std::io::stdout().is_terminal() { harmless(&text) } else { text }
+}
+
 /// Unlike `print!`, this fails without a panic when the reader has gone.
-pub fn print(text: impl Display) -> Result<()> {
+fn write_out(text: impl Display) -> Result<()> {
     let mut out = std::io::stdout().lock();
     write!(out, "{text}")
         .and_then(|()| out.flush())
         .map_err(Error::io("write to", Path::new("standard output")))
+}
+
+pub fn print(text: impl Display) -> Result<()> {
+    write_out(for_stdout(text))
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
@@ -34,7 +59,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 }
 
 pub fn note(text: impl Display) {
-    writeln!(std::io::stderr(), "{text}").ok();
+    writeln!(std::io::stderr(), "{}", harmless(&text.to_string())).ok();
 }
 
 /// Prints rows in columns as wide as their contents.
@@ -61,8 +86,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'stat
         event: &tracing::Event<'_>,
     ) -> std::fmt::Result {
         out.write_str(if *event.metadata().level() == Level::WARN { "warning: " } else { "" })?;
-        context.format_fields(out.by_ref(), event)?;
-        writeln!(out)
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(out, "{}", harmless(&message))
     }
 }
 
@@ -114,11 +140,12 @@ impl Progress {
 
     pub fn print_styled(&mut self, text: &str, style: &console::Style) -> Result<()> {
         self.clear();
+        let text = &for_stdout(text);
         if let Some((_, line)) = self.terminal.as_mut().filter(|_| std::io::stdout().is_terminal()) {
             line.push_str(text);
             line.drain(..line.rfind('\n').map_or(0, |newline| newline + 1));
         }
-        print(style.apply_to(text))
+        write_out(style.apply_to(text))
     }
 
     /// Shows any event but text.

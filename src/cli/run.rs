@@ -2,7 +2,7 @@
 
 use std::{
     io::IsTerminal,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::Ordering,
     time::{Duration, Instant},
 };
@@ -25,12 +25,12 @@ const SLOW_TOKEN: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The prompt [default: standard input]
+    /// The prompt, with standard input left unread
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A file that holds the prompt
-    #[arg(short, long, conflicts_with = "prompt")]
-    file: Option<PathBuf>,
+    /// A file that holds the prompt, or more of it; may be repeated, and - is standard input
+    #[arg(short, long)]
+    file: Vec<PathBuf>,
     /// A PNG, JPEG or WebP image to show before the prompt; may be repeated
     #[arg(long, value_name = "FILE", conflicts_with = "raw", help_heading = "Pictures")]
     image: Vec<PathBuf>,
@@ -47,11 +47,43 @@ pub struct Args {
     answer: AnswerFlags,
     #[command(flatten)]
     model: ModelFlags,
+    /// The prompt, which any files and then piped input follow [default: standard input]
+    #[arg(value_name = "PROMPT", conflicts_with = "prompt", help_heading = None)]
+    question: Option<String>,
+}
+
+impl Args {
+    fn names_stdin(&self) -> bool {
+        self.file.iter().any(|file| file == Path::new("-"))
+    }
+
+    /// Without being told to by `-f -`.
+    fn reads_stdin(&self) -> bool {
+        match self.question {
+            Some(_) => input::stdin_is_redirected() && !self.names_stdin(),
+            None => self.prompt.is_none() && self.file.is_empty(),
+        }
+    }
+
+    /// All of its parts, with a blank line between them.
+    fn text(&self, max_bytes: usize) -> Result<String> {
+        let mut parts = Vec::from_iter(self.prompt.iter().chain(&self.question).cloned());
+        let files = self.file.iter().map(|file| Some(file.as_path()));
+        for file in files.chain(self.reads_stdin().then_some(None)) {
+            let text = input::read_text(file, max_bytes)?;
+            // An editor or `echo` ends the text with a newline that is no part of the prompt.
+            parts.push(text.strip_suffix('\n').unwrap_or(&text).to_owned());
+        }
+        parts.retain(|part| !part.is_empty());
+        Ok(parts.join("\n\n"))
+    }
 }
 
 pub fn run(args: Args) -> Outcome {
-    if args.prompt.is_none() && args.file.is_none() && std::io::stdin().is_terminal() {
-        return Err(Failure::Usage("there is no prompt; give -p TEXT or -f FILE, or pipe one in".into()));
+    if args.reads_stdin() && std::io::stdin().is_terminal() {
+        return Err(Failure::Usage(
+            "there is no prompt; give one after the model, or -p TEXT or -f FILE, or pipe one in".into(),
+        ));
     }
     let (start, mut request) = (Instant::now(), args.answer.request()?);
     let options = Options { timeline: args.trace.is_some(), ..args.model.options() };
@@ -63,14 +95,7 @@ pub fn run(args: Args) -> Outcome {
     let (images, videos) = (args.image.iter(), args.video.iter());
     let media = images.map(|path| Media::image_file(path)).chain(videos.map(|path| Media::video_file(path)));
     let media = media.collect::<Result<Vec<_>>>()?;
-    let text = match args.prompt {
-        Some(text) => text,
-        None => {
-            // An editor or `echo` ends the text with a newline that is no part of the prompt.
-            let text = input::read_text(args.file.as_deref(), model.max_prompt_bytes())?;
-            text.strip_suffix('\n').unwrap_or(&text).to_owned()
-        }
-    };
+    let text = args.text(model.max_prompt_bytes())?;
     // A raw prompt may be no more than the start token that the tokenizer adds.
     if text.is_empty() && media.is_empty() && (!args.answer.raw || model.tokenizer.encode_raw("")?.is_empty())
     {
@@ -84,6 +109,11 @@ pub fn run(args: Args) -> Outcome {
     }
 
     let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
+    if !args.reads_stdin() && !args.names_stdin() && input::stdin_may_hold_text() {
+        tracing::warn!(
+            "standard input is not read beside -p or -f; add `-f -`, or give the prompt without -p"
+        );
+    }
     let prompt = engine.add_pictures(&request, prompt)?;
     let report = answer(&mut engine, &request, prompt, !args.json);
     if let Some(path) = &args.trace {
@@ -99,7 +129,8 @@ pub fn run(args: Args) -> Outcome {
 }
 
 fn answer(engine: &mut Engine, request: &Request, prompt: Encoded, streams: bool) -> Result<Report> {
-    let mut hint = engine.model.tokenizer.template_reads("enable_thinking").then_some(prompt.opens_thinking);
+    let mut hint =
+        engine.model.tokenizer.template_reads("enable_thinking").then_some(prompt.start.is_thinking);
     let (mut progress, start) = (Progress::new(), Instant::now());
     let (mut printed, mut ends_line) = (Ok(()), true);
     let report = engine.generate_after(request, prompt, &mut |event| match event {

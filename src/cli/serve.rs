@@ -2,7 +2,6 @@
 
 use std::{
     net::TcpListener,
-    path::Path,
     time::{Duration, Instant},
 };
 
@@ -47,6 +46,9 @@ pub struct Args {
     /// The longest silence that a waiting client gets
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     keep_alive: Duration,
+    /// How long a client may take to send its body, or leave its answer unread
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    client_timeout: Duration,
     #[command(flatten)]
     answer: AnswerFlags,
     #[command(flatten)]
@@ -63,10 +65,23 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.01 to 3600")
 }
 
+/// Service managers stop a server so. The `ctrlc` crate would take SIGHUP with it, even under `nohup`.
+#[cfg(unix)]
+fn take_sigterm_as_ctrl_c() {
+    extern "C" fn forward(_: libc::c_int) {
+        // SAFETY: `raise` may be called in a signal handler.
+        unsafe { libc::raise(libc::SIGINT) };
+    }
+    // SAFETY: the handler has the right type, and does nothing else.
+    unsafe { libc::signal(libc::SIGTERM, forward as *const () as libc::sighandler_t) };
+}
+
 pub fn run(args: &Args) -> Outcome {
     if args.answer.raw {
         return Err(Failure::Usage("the server takes no --raw; send raw text to /v1/completions".into()));
     }
+    #[cfg(unix)]
+    take_sigterm_as_ctrl_c();
     let (start, usual) = (Instant::now(), args.answer.request()?);
     let (host, port) = (args.host.as_str(), args.port);
     let listening = TcpListener::bind((host, port)).and_then(|socket| Ok((socket.local_addr()?, socket)));
@@ -85,16 +100,14 @@ pub fn run(args: &Args) -> Outcome {
     let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
     engine.prepare(1, 1)?;
 
-    // Clients have no business knowing where a folder is.
-    let folder = Path::new(&args.model.model).canonicalize().ok();
-    let name = folder.and_then(|folder| Some(folder.file_name()?.to_string_lossy().into_owned()));
     let settings = Settings {
-        model_name: name.unwrap_or_else(|| args.model.model.clone()),
+        model_name: args.model.name(),
         api_key: args.api_key.clone(),
         origins: args.allow_origin.clone(),
         places: usize::from(args.parallel) + usize::from(args.queue),
         max_body_bytes: args.max_body.0 as usize,
         keep_alive: args.keep_alive,
+        patience: args.client_timeout,
         system: args.answer.system.clone(),
         usual,
     };

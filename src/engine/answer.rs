@@ -1,6 +1,7 @@
 //! One answer as it grows: its tokens, its text, and whether it has ended.
 
 use super::{
+    encoding::Encoded,
     model::Model,
     report::FinishReason,
     request::{Prompt, Request},
@@ -10,7 +11,7 @@ use crate::{
     error::Result,
     executor::Executor,
     kernels::logits::Summary,
-    text::{StopScanner, TextDecoder},
+    text::{Ending, Piece, PieceStream, ReplyReader, StopScanner},
 };
 
 /// A token that was drawn and the most probable ones, each with its log-probability.
@@ -28,28 +29,52 @@ pub struct Answer {
     pub sampler: Sampler,
     /// Those that the caller asked for and has not heard yet.
     pub choices: Vec<Choice>,
+    /// Likewise.
+    pub pieces: Option<Vec<Piece>>,
     alternatives: Option<usize>,
     end_tokens: Vec<u32>,
-    /// Both hold text back, until the answer ends.
-    pending: Option<(TextDecoder, StopScanner)>,
+    stream: PieceStream,
     shown_bytes: usize,
 }
 
 impl Answer {
-    pub fn new(model: &Model, request: &Request, prompt: &[u32]) -> Result<Self> {
-        let context = if matches!(request.prompt, Prompt::Raw(_)) { prompt } else { &[] };
-        let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(model.context as usize - prompt.len());
+    pub fn new(model: &Model, request: &Request, prompt: &Encoded) -> Result<Self> {
+        let tokenizer = &model.tokenizer;
+        let is_chat = matches!(request.prompt, Prompt::Chat(_));
+        let has_tools = !request.tools().is_empty();
+        let format = tokenizer.reply_format(has_tools);
+        let mut tags = Vec::new();
+        if is_chat {
+            tags.extend(format.thinking);
+            tags.extend(format.call_tokens.iter().filter(|_| has_tools));
+        }
+        let context = if is_chat && !prompt.start.is_continued { &[] } else { &prompt.ids[..] };
+        let stream = PieceStream {
+            decoder: tokenizer.decoder(context, &tags),
+            reader: (is_chat && request.parts_reply)
+                .then(|| ReplyReader::new(format, prompt.start, request.tools().to_vec())),
+            scanner: StopScanner::new(&request.stop),
+        };
+        let mut end_tokens =
+            Vec::from_iter(request.stop.iter().filter_map(|stop| tokenizer.special_token(stop)));
+        if !request.ignore_eos {
+            end_tokens.extend(&model.end_tokens);
+            end_tokens.extend(model.turn_end_tokens.iter().filter(|_| is_chat));
+        }
+        let max_tokens =
+            request.max_tokens.unwrap_or(usize::MAX).min(model.context as usize - prompt.ids.len());
         Ok(Self {
             token_ids: Vec::new(),
             logprobs: Vec::new(),
             text: String::new(),
             finish_reason: (max_tokens == 0).then_some(FinishReason::Length),
             max_tokens,
-            sampler: Sampler::new(&request.sampling, &model.sampling, prompt)?,
+            sampler: Sampler::new(&request.sampling, &model.sampling, &prompt.ids)?,
             choices: Vec::new(),
             alternatives: request.alternatives,
-            end_tokens: if request.ignore_eos { Vec::new() } else { model.end_tokens.clone() },
-            pending: Some((model.tokenizer.decoder(context), StopScanner::new(&request.stop))),
+            pieces: request.parts_reply.then(Vec::new),
+            end_tokens,
+            stream,
             shown_bytes: 0,
         })
     }
@@ -75,26 +100,30 @@ impl Answer {
             keep_best(&mut alternatives, count);
             self.choices.push(Choice { drawn: (token, summary.logprob(logit)), alternatives });
         }
-        if let Some((decoder, scanner)) = &mut self.pending {
-            let (text, stopped) = scanner.push(&decoder.push(token)?);
-            self.text += &text;
-            if stopped {
-                (self.pending, self.finish_reason) = (None, Some(FinishReason::Stop));
-            } else if self.token_ids.len() == self.max_tokens {
-                self.finish(FinishReason::Length)?;
-            }
+        let pieces = self.stream.push(token)?;
+        self.add(pieces);
+        if self.stream.scanner.has_stopped() {
+            self.finish_reason = Some(FinishReason::Stop);
+        } else if self.token_ids.len() == self.max_tokens {
+            self.finish(FinishReason::Length)?;
         }
         Ok(token)
     }
 
+    fn add(&mut self, pieces: Vec<Piece>) {
+        self.text.extend(pieces.iter().map(Piece::text));
+        if let Some(unheard) = &mut self.pieces {
+            unheard.extend(pieces);
+        }
+    }
+
     pub fn finish(&mut self, reason: FinishReason) -> Result<()> {
-        if let Some((decoder, mut scanner)) = self.pending.take() {
-            let (text, stopped) = scanner.push(&decoder.finish()?);
-            self.text += &text;
-            if !stopped {
-                self.text += &scanner.finish();
-            }
-            self.finish_reason = Some(if stopped { FinishReason::Stop } else { reason });
+        if self.finish_reason.is_none() {
+            let pieces =
+                self.stream.finish(if reason == FinishReason::Stop { Ending::Whole } else { Ending::Cut })?;
+            self.add(pieces);
+            self.finish_reason =
+                Some(if self.stream.scanner.has_stopped() { FinishReason::Stop } else { reason });
         }
         Ok(())
     }

@@ -9,8 +9,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    media::Media,
-    text::Message,
+    text::{Message, ReplyStart},
 };
 
 /// No tokenizer packs more into a token, on average, so longer text is refused unread.
@@ -18,8 +17,7 @@ const MAX_BYTES_PER_TOKEN: usize = 128;
 
 pub struct Encoded {
     pub ids: Vec<u32>,
-    /// The template has opened a `<think>` block.
-    pub opens_thinking: bool,
+    pub start: ReplyStart,
     pub sight: Sight,
 }
 
@@ -39,47 +37,39 @@ impl Model {
         crate::model::tower_config(&self.config)?.map(drop).ok_or_else(no_tower)
     }
 
-    /// Pictures need the model to be an engine's.
-    pub fn encode(&self, request: &Request) -> Result<Encoded> {
-        self.add_pictures(request, self.encode_text(request)?, &|| Ok(()))
-    }
-
     /// Leaves one placeholder for each picture.
     pub fn encode_text(&self, request: &Request) -> Result<Encoded> {
-        if !media(request).is_empty() {
+        if !request.media().is_empty() {
             self.check_sees()?;
         }
-        let is_far_longer = match &request.prompt {
-            Prompt::Raw(text) => self.tokenizer.exceeds(text, self.context as usize),
-            Prompt::Chat(messages) => {
-                self.tokenizer.chat_exceeds(messages, &request.template_variables, self.context as usize)?
-            }
+        let check_far_longer = |text: &str| match self.tokenizer.count_beyond(text, self.context as usize) {
+            Some(counted) => self.check_length(counted, false),
+            None => Ok(()),
         };
-        if is_far_longer {
-            let (context, remedy) = (self.context, self.context_remedy);
-            return Err(Error::InvalidInput(format!(
-                "the prompt is far longer than the context of {context} tokens; {remedy}"
-            )));
-        }
-        let (ids, opens_thinking) = match &request.prompt {
-            Prompt::Raw(text) => (self.tokenizer.encode_raw(text)?, false),
+        let (ids, start) = match &request.prompt {
+            Prompt::Raw(text) => {
+                check_far_longer(text)?;
+                (self.tokenizer.encode_prompt(text)?, ReplyStart::default())
+            }
             Prompt::Chat(messages) => {
-                let prompt = self.tokenizer.encode_chat(messages, &request.template_variables)?;
-                (prompt.ids, prompt.opens_thinking)
+                let prompt =
+                    self.tokenizer.encode_chat_if(messages, &request.template_variables, check_far_longer)?;
+                (prompt.ids, prompt.start)
             }
         };
         self.check_length(ids.len(), false)?;
-        Ok(Encoded { ids, opens_thinking, sight: Sight::default() })
+        Ok(Encoded { ids, start, sight: Sight::default() })
     }
 
-    /// `heed` may end the work between pictures.
-    fn add_pictures(
+    /// Completes what [`Self::encode_text`] gave. `heed` may end the work between pictures.
+    /// They need the model to be an engine's.
+    pub fn add_pictures(
         &self,
         request: &Request,
         text: Encoded,
         heed: &dyn Fn() -> Result<()>,
     ) -> Result<Encoded> {
-        let media = media(request);
+        let media = request.media();
         if media.is_empty() {
             return Ok(text);
         }
@@ -96,7 +86,7 @@ impl Model {
         let longer = [&messages[..], &[Message::assistant("Yes."), Message::user("And?")]].concat();
         let encode = |messages| self.tokenizer.encode_chat(messages, &request.template_variables).ok();
         let (now, next) = (encode(messages)?.ids, encode(&longer)?.ids);
-        Some(prompt_tokens - (now.len() - common_length(&now, &next)))
+        prompt_tokens.checked_sub(now.len() - common_length(&now, &next))
     }
 
     pub fn check_length(&self, prompt_tokens: usize, has_pictures: bool) -> Result<()> {
@@ -118,9 +108,4 @@ impl Engine {
         // Ctrl-C ends ffmpeg too, which is no fault of the video's.
         self.model.add_pictures(request, text, &heed).or_else(|error| heed().and(Err(error)))
     }
-}
-
-fn media(request: &Request) -> Vec<&Media> {
-    let Prompt::Chat(messages) = &request.prompt else { return Vec::new() };
-    messages.iter().flat_map(|message| &message.media).map(|(_, media)| media).collect()
 }

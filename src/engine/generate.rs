@@ -40,13 +40,29 @@ impl Engine {
         prompt: Encoded,
         on_event: &mut dyn FnMut(Event),
     ) -> Result<Report> {
-        let (own, mut finished) = (self.submit(request, prompt)?, None);
+        self.generate_updates(request, prompt, &mut |update| {
+            if let Update::Event(event) = update {
+                on_event(event);
+            }
+        })
+    }
+
+    /// Likewise, but tells of every update before the last.
+    pub(crate) fn generate_updates(
+        &mut self,
+        request: &Request,
+        prompt: Encoded,
+        on_update: &mut dyn FnMut(Update),
+    ) -> Result<Report> {
+        let own = self.submit(request, prompt)?;
+        let mut finished = None;
         loop {
-            self.step(&mut |id, update| match update {
-                Update::Event(event) if id == own => on_event(event),
-                Update::Finished(report) if id == own => finished = Some(report),
-                _ => {}
-            })?;
+            let stepped = self.step(&mut |id, update| match update {
+                _ if id != own => {}
+                Update::Finished(report) => finished = Some(report),
+                other => on_update(other),
+            });
+            stepped.inspect_err(|_| self.cancel(own))?;
             if let Some(report) = finished {
                 return report.map(|report| *report);
             }

@@ -5,6 +5,7 @@ mod answer;
 mod draft;
 mod encoding;
 mod generate;
+mod identity;
 mod job;
 mod model;
 mod options;
@@ -32,7 +33,7 @@ pub use request::{Prompt, Request};
 pub use sampling::{Sampler, Sampling};
 pub use scheduler::{DEFAULT_PARALLEL, Update};
 
-use self::{draft::Speculation, scheduler::Jobs, vision::Vision};
+use self::{draft::Speculation, identity::Identity, scheduler::Jobs, vision::Vision};
 use crate::{
     error::Result,
     executor::Executor,
@@ -75,6 +76,7 @@ impl Engine {
         let matrices = planner.weights.matrices.iter().chain(&planner.weights.experts);
         let tuning = Arc::new(tune_if_new(gpu, matrices, budget, &options.interrupt)?);
         let speculation = draft_plan.start(&planner, gpu, &tuning, options)?;
+        model.identity = Identity::of(&tensors);
         model.vision = Vision::find(&model, &tensors, &planner, options)?;
         let trace = Arc::new(if options.timeline { Trace::with_timeline() } else { Trace::default() });
         let commands = Commands::new(gpu, trace, options.interrupt.clone())?;

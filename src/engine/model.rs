@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{options::Options, sampling::Sampling, vision::Vision};
+use super::{identity::Identity, options::Options, sampling::Sampling, vision::Vision};
 use crate::{
     checkpoint::{Config, Format, Tensors, hub::Repository},
     compress::{Compression, Compressor},
@@ -22,12 +22,16 @@ pub struct Model {
     pub tokenizer: Tokenizer,
     pub sampling: Sampling,
     pub end_tokens: Vec<u32>,
+    /// More of them, for a chat answer.
+    pub turn_end_tokens: Vec<u32>,
     /// The most tokens of a prompt and its answer.
     pub context: u32,
     pub(super) context_remedy: &'static str,
     pub(super) text_only: bool,
     /// Found when an engine loads the model.
     pub(super) vision: Option<Vision>,
+    /// Likewise.
+    pub identity: Identity,
     compressor: Compressor,
 }
 
@@ -51,10 +55,8 @@ impl Model {
         let tokenizer = Tokenizer::open(repository.folder())?;
         let generation = Config::read(&repository.folder().join("generation_config.json"))?;
         let mut end_tokens = generation.token_ids("eos_token_id")?;
-        if end_tokens.is_empty() {
-            // Only the generation config and the tokenizer know a chat model's end of turn.
-            end_tokens.extend(tokenizer.end_token());
-        }
+        // A fine-tune's configs often name only its base model's.
+        end_tokens.extend(tokenizer.end_token());
         for config in [Some(&config), config.section("text_config")?.as_ref()].into_iter().flatten() {
             end_tokens.extend(config.token_ids("eos_token_id")?);
         }
@@ -62,6 +64,7 @@ impl Model {
         Ok(Self {
             repository,
             config,
+            turn_end_tokens: tokenizer.turn_end_tokens(),
             tokenizer,
             sampling,
             end_tokens,
@@ -69,6 +72,7 @@ impl Model {
             context_remedy,
             text_only: options.text_only,
             vision: None,
+            identity: Identity::default(),
             compressor,
         })
     }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::sampling::Sampling;
-use crate::text::Message;
+use crate::{media::Media, text::Message};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -28,6 +28,8 @@ pub struct Request {
     pub template_variables: Map<String, Value>,
     /// Reports each token as it is drawn, with so many of the most probable ones.
     pub(crate) alternatives: Option<usize>,
+    /// Reports a chat answer in pieces. Stop strings then apply to its content alone.
+    pub(crate) parts_reply: bool,
 }
 
 impl Request {
@@ -41,6 +43,16 @@ impl Request {
         Self::new(Prompt::Raw(text.into()))
     }
 
+    /// Those that the model is shown, and so may call.
+    pub(crate) fn tools(&self) -> &[Value] {
+        self.template_variables.get("tools").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn media(&self) -> Vec<&Media> {
+        let Prompt::Chat(messages) = &self.prompt else { return Vec::new() };
+        messages.iter().flat_map(|message| &message.media).map(|(_, media)| media).collect()
+    }
+
     pub(crate) fn new(prompt: Prompt) -> Self {
         Self {
             prompt,
@@ -50,6 +62,7 @@ impl Request {
             sampling: Sampling::default(),
             template_variables: Map::new(),
             alternatives: None,
+            parts_reply: false,
         }
     }
 }

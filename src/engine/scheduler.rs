@@ -15,6 +15,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     executor::{Capacity, Logits},
+    text::Piece,
 };
 
 pub const DEFAULT_PARALLEL: usize = 64;
@@ -23,6 +24,8 @@ pub enum Update<'a> {
     Event(Event<'a>),
     /// For a request that asked for alternatives. They come before their text.
     Choices(Vec<Choice>),
+    /// For a request that asked for its reply in parts.
+    Pieces(Vec<Piece>),
     /// The job is gone.
     Finished(Result<Box<Report>>),
 }
@@ -58,13 +61,13 @@ impl Jobs {
 type Listener<'a> = &'a mut dyn FnMut(JobId, Update);
 
 impl Engine {
-    /// Queues a request whose prompt `Model::encode` gave.
+    /// Queues a request whose prompt has been encoded, with its pictures.
     pub(crate) fn submit(&mut self, request: &Request, prompt: Encoded) -> Result<JobId> {
         let vocabulary = self.executor.planner.program.vocabulary();
         if let Some(&token) = prompt.ids.iter().find(|&&token| token >= vocabulary) {
             return Err(crate::executor::unknown_token(token, vocabulary.into()));
         }
-        let (id, answer) = (JobId(self.jobs.next_id), Answer::new(&self.model, request, &prompt.ids)?);
+        let (id, answer) = (JobId(self.jobs.next_id), Answer::new(&self.model, request, &prompt)?);
         let mut job = Job::new(id, prompt, answer);
         if self.jobs.keeps_prefixes && self.executor.planner.program.is_recurrent() {
             job.turn_snapshot = self.model.kept_by_next_turn(request, job.prompt_tokens);
@@ -82,10 +85,15 @@ impl Engine {
         }
     }
 
-    /// Runs one pass. An error is the engine's, not one job's: those that ran are gone with it.
+    /// Runs one pass. An error is the engine's, not one job's: those that ran are gone with it,
+    /// unless it was an interrupt while the pictures were looked at, which harms none.
     pub(crate) fn step(&mut self, listener: Listener) -> Result<()> {
         self.admit();
-        match self.advance(listener) {
+        let outcome = match self.look_at_pictures(listener) {
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            looked => looked.and_then(|()| self.advance(listener)),
+        };
+        match outcome {
             Err(error) if error.is_lack_of_memory() => self.relieve(error, listener),
             Err(error) => {
                 // A pass that broke off has spoiled recurrent states, but no keys or values before it.
@@ -101,6 +109,9 @@ impl Engine {
             let id = job.id;
             if !job.answer.choices.is_empty() {
                 listener(id, Update::Choices(std::mem::take(&mut job.answer.choices)));
+            }
+            if let Some(pieces) = job.answer.pieces.as_mut().filter(|pieces| !pieces.is_empty()) {
+                listener(id, Update::Pieces(std::mem::take(pieces)));
             }
             job.answer.new_text().inspect(|text| listener(id, Update::Event(Event::Text(text))));
             if job.answer.finish_reason.is_some() {
@@ -162,7 +173,6 @@ impl Engine {
     }
 
     fn shared_pass(&mut self, listener: Listener) -> Result<()> {
-        self.look_at_pictures(listener)?;
         let shares = self.share_out()?;
         if shares.is_empty() {
             return Ok(());

@@ -5,15 +5,38 @@ use std::sync::Arc;
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
 use serde_json::{Value, json};
 
-use super::refusal::Refusal;
+use super::{
+    json::{MAX_VALUES, count_values},
+    refusal::Refusal,
+};
 use crate::{
-    media::{Media, Still},
+    media::{MAX_PIXELS, Media, Still},
     text::Message,
 };
 
-pub fn read(given: Vec<Value>, usual_system: Option<&str>) -> Result<Vec<Message>, Refusal> {
-    let messages = given.iter().enumerate().map(|(index, one)| message(one, &format!("messages[{index}]")));
+/// Of all of a request's images, before they are scaled down. Decoding so many takes some seconds.
+const MAX_REQUEST_PIXELS: u64 = 2 * MAX_PIXELS;
+
+/// If it `is_trusted`, any role and any field goes to the template.
+pub fn read(
+    given: Vec<Value>,
+    usual_system: Option<&str>,
+    is_trusted: bool,
+) -> Result<Vec<Message>, Refusal> {
+    let calls = given.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
+    let quoted = calls.filter_map(|call| call.get("function").unwrap_or(call)["arguments"].as_str());
+    if quoted.map(|json| count_values(json.as_bytes())).sum::<usize>() > MAX_VALUES {
+        return Err(Refusal::invalid(
+            "messages",
+            format!("has calls with more than {MAX_VALUES} JSON values"),
+        ));
+    }
+    let messages = given
+        .into_iter()
+        .enumerate()
+        .map(|(index, one)| message(one, &format!("messages[{index}]"), is_trusted));
     let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
+    check_pixels(&messages)?;
     match (messages.first(), usual_system) {
         (None, _) => return Err(Refusal::invalid("messages", "is empty")),
         (Some(first), Some(system)) if first.role != "system" => messages.insert(0, Message::system(system)),
@@ -22,10 +45,29 @@ pub fn read(given: Vec<Value>, usual_system: Option<&str>) -> Result<Vec<Message
     Ok(messages)
 }
 
-fn message(given: &Value, path: &str) -> Result<Message, Refusal> {
-    let role = match given["role"].as_str() {
-        Some("developer") => "system",
-        Some(role @ ("system" | "user" | "assistant" | "tool")) => role,
+/// By their headers, so that nothing is decoded for a request that is then refused.
+fn check_pixels(messages: &[Message]) -> Result<(), Refusal> {
+    let mut pixels = 0;
+    for (_, media) in messages.iter().flat_map(|message| &message.media) {
+        let Media::Image(still) = media else { continue };
+        let [width, height] = still.size()?;
+        pixels += u64::from(width) * u64::from(height);
+        if pixels > MAX_REQUEST_PIXELS {
+            let problem =
+                format!("has images of more than {MAX_REQUEST_PIXELS} pixels in all; scale them down");
+            return Err(Refusal::invalid("messages", problem));
+        }
+    }
+    Ok(())
+}
+
+fn message(mut given: Value, path: &str, is_trusted: bool) -> Result<Message, Refusal> {
+    const TEXT_FIELDS: [&str; 5] = ["name", "tool_call_id", "reasoning_content", "reasoning", "thinking"];
+    let mut message = match given["role"].as_str() {
+        Some("developer") => Message::system(""),
+        Some(role) if is_trusted || ["system", "user", "assistant", "tool"].contains(&role) => {
+            Message::new(role, "")
+        }
         _ => {
             return Err(Refusal::invalid(
                 &format!("{path}.role"),
@@ -33,17 +75,19 @@ fn message(given: &Value, path: &str) -> Result<Message, Refusal> {
             ));
         }
     };
-    let mut message = Message::new(role, "");
-    match &given["content"] {
-        Value::String(text) => message.content.clone_from(text),
+    match given["content"].take() {
+        Value::String(text) => message.content = text,
         Value::Array(parts) => (parts.iter().enumerate()).try_for_each(|(index, part)| {
             add_part(&mut message, part, &format!("{path}.content[{index}]"))
         })?,
-        Value::Null if role == "assistant" => {}
+        Value::Null if message.role == "assistant" => {}
         _ => return Err(Refusal::invalid(&format!("{path}.content"), "must be a string or a list of parts")),
     }
-    for name in ["name", "tool_call_id", "reasoning_content"] {
-        message.fields.extend(given[name].as_str().map(|text| (name.into(), text.into())));
+    for (name, value) in given.as_object_mut().into_iter().flatten() {
+        let is_own = ["role", "content", "tool_calls"].contains(&name.as_str());
+        if is_trusted && !is_own || value.is_string() && TEXT_FIELDS.contains(&name.as_str()) {
+            message.fields.insert(name.clone(), value.take());
+        }
     }
     let path = format!("{path}.tool_calls");
     match &given["tool_calls"] {
@@ -58,10 +102,12 @@ fn message(given: &Value, path: &str) -> Result<Message, Refusal> {
     Ok(message)
 }
 
-/// Text parts are joined as Qwen's templates join them, with nothing between.
 fn add_part(message: &mut Message, part: &Value, path: &str) -> Result<(), Refusal> {
     match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => message.content += text,
+        (Some("text"), Some(text)) => {
+            message.part_starts.extend((!message.content.is_empty()).then_some(message.content.len()));
+            message.content += text;
+        }
         (Some("text"), None) => return Err(Refusal::invalid(&format!("{path}.text"), "must be a string")),
         (Some("image_url"), _) => {
             let bytes = Arc::new(image_bytes(&part["image_url"], &format!("{path}.image_url.url"))?);
@@ -90,12 +136,13 @@ fn image_bytes(image: &Value, path: &str) -> Result<Vec<u8>, Refusal> {
 
 /// OpenAI quotes the arguments, and templates want them as an object.
 fn tool_call(call: &Value, path: &str) -> Result<Value, Refusal> {
-    let arguments = match &call["function"]["arguments"] {
+    let function = call.get("function").unwrap_or(call);
+    let arguments = match &function["arguments"] {
         Value::String(blank) if blank.trim().is_empty() => json!({}),
         Value::String(quoted) => serde_json::from_str(quoted).unwrap_or_default(),
         other => other.clone(),
     };
-    match (&call["function"]["name"], arguments.is_object()) {
+    match (&function["name"], arguments.is_object()) {
         (name @ Value::String(_), true) => Ok(
             json!({"id": call["id"], "type": "function", "function": {"name": name, "arguments": arguments}}),
         ),

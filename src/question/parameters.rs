@@ -1,17 +1,17 @@
-//! Reads a request's body. Each parameter is used, known to change nothing, or refused by name.
+//! Each parameter is used, known to change nothing, or named as unsupported.
 
-use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::{Server, messages, refusal::Refusal};
-use crate::engine::{Prompt, Request, Sampling};
+use super::{messages, refusal::Refusal};
+use crate::{
+    engine::{Model, Prompt, Request, Sampling},
+    text::CONTINUE,
+};
 
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-/// OpenAI's default for /v1/completions.
-const TEXT_TOKENS: usize = 16;
 const HARMLESS: [&str; 11] = [
     "model",
     "user",
@@ -38,14 +38,26 @@ pub struct Form {
     pub streams: bool,
     pub streams_usage: bool,
     pub has_logprobs: bool,
-    /// Those that the model may call.
-    pub tools: Vec<Value>,
     pub most_calls: usize,
 }
 
 pub struct Question {
     pub request: Request,
     pub form: Form,
+    /// Each parameter that would change the answer, and that nothing has read.
+    pub unsupported: Vec<(String, Refusal)>,
+}
+
+/// What a request is read against.
+#[derive(Clone, Copy)]
+pub struct Defaults<'a> {
+    pub model: &'a Model,
+    /// What a request does not set.
+    pub usual: &'a Request,
+    /// For conversations that bring none.
+    pub system: Option<&'a str>,
+    /// It comes from the user's own file, and not from a client.
+    pub is_trusted: bool,
 }
 
 /// The parameters that are not read yet.
@@ -53,7 +65,7 @@ struct Parameters(Map<String, Value>);
 
 impl Parameters {
     fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
-        let value = self.0.remove(name).unwrap_or_default();
+        let value = self.0.shift_remove(name).unwrap_or_default();
         serde_json::from_value(value).map_err(|cause| Refusal::invalid(name, format!("is wrong: {cause}")))
     }
 
@@ -123,7 +135,7 @@ impl Parameters {
     }
 
     /// Those that the model may call. It is shown no others.
-    fn tools(&mut self, server: &Server) -> Result<Vec<Value>, Refusal> {
+    fn tools(&mut self, model: &Model) -> Result<Vec<Value>, Refusal> {
         let tools: Vec<Value> = self.take("tools")?.unwrap_or_default();
         match self.take("tool_choice")?.unwrap_or(json!("auto")).as_str() {
             Some("auto") => {}
@@ -144,23 +156,34 @@ impl Parameters {
                 "arguments are not held to their schema",
             ));
         }
-        if !tools.is_empty() && !server.model.tokenizer.template_reads("tools") {
+        if !tools.is_empty() && !model.tokenizer.takes_tools() {
             return Err(Refusal::unsupported("tools", "this model's chat template has no place for them"));
         }
         Ok(tools)
     }
 
-    fn chat(&mut self, server: &Server, request: &mut Request, form: &mut Form) -> Result<(), Refusal> {
-        request.prompt =
-            Prompt::Chat(messages::read(self.require("messages")?, server.settings.system.as_deref())?);
+    fn chat(&mut self, defaults: Defaults, request: &mut Request, form: &mut Form) -> Result<(), Refusal> {
+        let messages = messages::read(self.require("messages")?, defaults.system, defaults.is_trusted)?;
+        request.prompt = Prompt::Chat(messages);
         let variables = &mut request.template_variables;
         variables.extend(self.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
+        match (self.take(CONTINUE)?, self.take("add_generation_prompt")?) {
+            (Some(true), Some(true)) => {
+                return Err(Refusal::invalid(
+                    CONTINUE,
+                    "rules out `add_generation_prompt`; send that as false",
+                ));
+            }
+            (Some(true), _) => _ = variables.insert(CONTINUE.into(), true.into()),
+            (_, Some(opens_turn)) => _ = variables.insert("add_generation_prompt".into(), opens_turn.into()),
+            _ => {}
+        }
         if let Some(effort) = self.take::<String>("reasoning_effort")? {
             let (name, value) = match effort.as_str() {
                 "none" => ("enable_thinking", false.into()),
                 _ => ("reasoning_effort", effort.into()),
             };
-            if !server.model.tokenizer.template_reads(name) && value != false {
+            if !defaults.model.tokenizer.template_reads(name) && value != false {
                 return Err(Refusal::unsupported(
                     "reasoning_effort",
                     "this model's chat template has no levels",
@@ -168,9 +191,9 @@ impl Parameters {
             }
             variables.insert(name.into(), value);
         }
-        form.tools = self.tools(server)?;
-        if !form.tools.is_empty() {
-            variables.insert("tools".into(), form.tools.clone().into());
+        let tools = self.tools(defaults.model)?;
+        if !tools.is_empty() {
+            variables.insert("tools".into(), tools.into());
         }
         if self.take("parallel_tool_calls")? == Some(false) {
             form.most_calls = 1;
@@ -183,10 +206,10 @@ impl Parameters {
         Ok(())
     }
 
-    fn refuse_the_rest(self) -> Result<(), Refusal> {
-        for (name, value) in self.0 {
-            let neutral = match name.as_str() {
-                _ if value.is_null() || HARMLESS.contains(&name.as_str()) => continue,
+    fn unsupported(self) -> Vec<(String, Refusal)> {
+        let refusal = |name: &str, value: &Value| {
+            let neutral = match name {
+                _ if value.is_null() || HARMLESS.contains(&name) => return None,
                 "n" | "best_of" => json!(1),
                 "frequency_penalty" => json!(0),
                 "logit_bias" => json!({}),
@@ -194,27 +217,22 @@ impl Parameters {
                 "suffix" => json!(""),
                 "response_format" => json!({"type": "text"}),
                 "modalities" => json!(["text"]),
-                _ => return Err(Refusal::unsupported(&name, "leave it out")),
+                _ => return Some(Refusal::unsupported(name, "leave it out")),
             };
-            if value != neutral && !(value.is_number() && value.as_f64() == neutral.as_f64()) {
-                return Err(Refusal::unsupported(&name, format!("leave it out, or send {neutral}")));
-            }
-        }
-        Ok(())
+            let is_neutral = *value == neutral || value.is_number() && value.as_f64() == neutral.as_f64();
+            (!is_neutral).then(|| Refusal::unsupported(name, format!("leave it out, or send {neutral}")))
+        };
+        self.0
+            .into_iter()
+            .filter_map(|(name, value)| refusal(&name, &value).map(|refusal| (name, refusal)))
+            .collect()
     }
 }
 
 impl Question {
-    pub fn read(endpoint: Endpoint, body: &[u8], server: &Server) -> Result<Self, Refusal> {
-        let body = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-        let mut given = Parameters(body.map_err(|cause| {
-            Refusal::new(
-                StatusCode::BAD_REQUEST,
-                "invalid_json",
-                format!("the body is no JSON object: {cause}"),
-            )
-        })?);
-        let mut request = server.settings.usual.clone();
+    pub fn read(endpoint: Endpoint, fields: Map<String, Value>, defaults: Defaults) -> Result<Self, Refusal> {
+        let mut given = Parameters(fields);
+        let mut request = Request { parts_reply: true, ..defaults.usual.clone() };
         let mut form = Form {
             endpoint,
             streams: given.take("stream")?.unwrap_or(false),
@@ -222,15 +240,13 @@ impl Question {
                 .take::<Value>("stream_options")?
                 .is_some_and(|all| all["include_usage"] == true),
             has_logprobs: false,
-            tools: Vec::new(),
             most_calls: usize::MAX,
         };
         if endpoint == Endpoint::Chat {
-            given.chat(server, &mut request, &mut form)?;
+            given.chat(defaults, &mut request, &mut form)?;
         } else {
-            (request.prompt, request.alternatives) =
-                (Prompt::Raw(given.text()?), given.alternatives("logprobs")?);
-            request.max_tokens.get_or_insert(TEXT_TOKENS);
+            request.prompt = Prompt::Raw(given.text()?);
+            request.alternatives = given.alternatives("logprobs")?;
         }
         if let Some(count) = given.count("max_completion_tokens")?.or(given.count("max_tokens")?) {
             request.max_tokens = count.map(|count| count as usize);
@@ -238,8 +254,7 @@ impl Question {
         request.sampling = given.sampling(request.sampling)?;
         request.stop.extend(given.stops()?);
         request.ignore_eos = given.take("ignore_eos")?.unwrap_or(request.ignore_eos);
-        given.refuse_the_rest()?;
         form.has_logprobs = request.alternatives.is_some();
-        Ok(Self { request, form })
+        Ok(Self { request, form, unsupported: given.unsupported() })
     }
 }

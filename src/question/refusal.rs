@@ -1,19 +1,15 @@
 //! OpenAI's error objects.
 
-use axum::{
-    Json,
-    http::{StatusCode, header},
-    response::{IntoResponse, Response},
-};
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use crate::error::Error;
 
 #[derive(Clone, Debug)]
 pub struct Refusal {
-    status: StatusCode,
+    pub status: StatusCode,
     code: &'static str,
-    message: String,
+    pub message: String,
     parameter: Option<String>,
 }
 
@@ -46,25 +42,23 @@ impl Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        let (status, code) = match error {
-            Error::PromptTooLong { .. } | Error::BudgetTooSmall { .. } => {
-                (StatusCode::BAD_REQUEST, "context_length_exceeded")
+        let too_long = |message| Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message);
+        let unavailable = |message| Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message);
+        match error {
+            // Clients look for the words "prompt is too long", and then compact the conversation.
+            Error::PromptTooLong { .. } => too_long(error.to_string()),
+            Error::BudgetTooSmall { .. } => too_long(format!("the prompt is too long: {error}")),
+            _ if error.is_about_the_request() => {
+                Self::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string())
             }
-            _ if error.is_about_the_request() => (StatusCode::BAD_REQUEST, "invalid_value"),
-            Error::Device(_) | Error::Interrupted => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, "engine_error"),
-        };
-        Self::new(status, code, error.to_string())
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let advice = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => Some([(header::RETRY_AFTER, "5")]),
-            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
-            _ => None,
-        };
-        (self.status, advice, Json(self.object())).into_response()
+            Error::Interrupted => unavailable("the server is stopping".into()),
+            Error::Device(_) => unavailable(error.to_string()),
+            // Where the files lie is no client's business.
+            Error::Io { .. } | Error::Checkpoint { .. } => unavailable(
+                "a file of the model has changed or cannot be read; see the server's log, and restart it"
+                    .into(),
+            ),
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "engine_error", error.to_string()),
+        }
     }
 }

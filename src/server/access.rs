@@ -11,7 +11,8 @@ use axum::{
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{Server, refusal::Refusal};
+use super::Server;
+use crate::question::Refusal;
 
 impl Server {
     fn allows(&self, origin: &HeaderValue) -> bool {

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use axum::{
+    Json,
     body::Body,
-    http::header,
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, stream};
@@ -14,8 +15,8 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{refusal::Refusal, transcript::Transcript, worker::News};
-use crate::error::Error;
+use super::{transcript::Transcript, worker::News};
+use crate::{error::Error, question::Refusal};
 
 /// A stream's status waits so long for an error that it could still carry.
 const STREAM_DELAY: Duration = Duration::from_secs(1);
@@ -61,7 +62,7 @@ impl Delivery {
         while let Ok(news) = timeout_at(deadline, self.news.recv()).await {
             match news.ok_or(Error::Interrupted)? {
                 News::Choices(choices) => self.transcript.add_choices(choices),
-                News::Text(text) => match self.transcript.add_text(text) {
+                News::Pieces(pieces) => match self.transcript.add_pieces(pieces) {
                     chunks if chunks.is_empty() => {}
                     chunks => return Ok(self.framed(chunks)),
                 },
@@ -91,5 +92,16 @@ impl Delivery {
             Err(std::io::ErrorKind::Other.into())
         });
         Some((text, self))
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let advice = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => Some([(header::RETRY_AFTER, "5")]),
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
+        (self.status, advice, Json(self.object())).into_response()
     }
 }

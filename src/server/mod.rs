@@ -1,10 +1,8 @@
 //! OpenAI-compatible HTTP. One thread speaks to clients, and another runs the engine.
 
 mod access;
+mod connections;
 mod delivery;
-mod messages;
-mod parameters;
-mod refusal;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -17,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use axum::{http::HeaderValue, serve::ListenerExt};
+use axum::http::HeaderValue;
 use tokio::sync::Semaphore;
 
 use self::worker::Order;
@@ -35,6 +33,8 @@ pub struct Settings {
     pub places: usize,
     pub max_body_bytes: usize,
     pub keep_alive: Duration,
+    /// How long a client may take over its body, or take none of its answer.
+    pub patience: Duration,
     /// For conversations that bring none.
     pub system: Option<String>,
     /// What a request does not set.
@@ -47,6 +47,10 @@ struct Server {
     model: Arc<Model>,
     gpu: Arc<Gpu>,
     places: Arc<Semaphore>,
+    /// Pictures take much memory and time to decode, so one request has its turn while text goes on.
+    picture_turn: Arc<Semaphore>,
+    /// So that it is logged once.
+    has_lost_files: AtomicBool,
     orders: mpsc::Sender<Order>,
     started: i64,
 }
@@ -57,24 +61,31 @@ pub fn serve(engine: Engine, socket: TcpListener, settings: Settings, interrupt:
     let (orders, inbox) = mpsc::channel();
     let server = Arc::new(Server {
         places: Arc::new(Semaphore::new(settings.places)),
+        picture_turn: Arc::new(Semaphore::new(1)),
+        has_lost_files: false.into(),
         settings,
         model: engine.model.clone(),
         gpu: engine.gpu().clone(),
         orders,
         started: jiff::Timestamp::now().as_second(),
     });
-    // Few prompts are encoded at once, since a picture may take much memory.
+    // Few prompts are encoded at once, since each may take several times its body's memory.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_all().max_blocking_threads(2).build().map_err(cannot_start)?;
+    let runtime = runtime.enable_all().max_blocking_threads(3).build().map_err(cannot_start)?;
     let socket = runtime.block_on(async {
         socket.set_nonblocking(true)?;
         tokio::net::TcpListener::from_std(socket)
     });
-    let socket = socket.map_err(cannot_start)?.tap_io(|stream| _ = stream.set_nodelay(true));
-    runtime.spawn(async { axum::serve(socket, routes::router(server)).await });
+    let socket = socket.map_err(cannot_start)?;
+    let patience = server.settings.patience;
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    std::thread::spawn(move || runtime.block_on(stopped));
-    let outcome = worker::work(engine, &inbox, interrupt);
+    let speaker = std::thread::spawn(move || {
+        runtime.block_on(connections::serve(socket, routes::router(server), patience, stopped));
+        runtime.shutdown_background();
+    });
+    let outcome = worker::work(engine, inbox, interrupt);
+    // With the worker gone, each client that waits is told so.
     drop(stop);
+    speaker.join().ok();
     outcome
 }

@@ -1,6 +1,6 @@
 //! The routes, and the limits that a request meets before it reaches the engine.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::{Arc, atomic::Ordering};
 
 use axum::{
     Json, Router,
@@ -13,17 +13,16 @@ use axum::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    Server, access, delivery,
-    parameters::{Endpoint, Question},
-    refusal::Refusal,
-    transcript::Transcript,
-    worker::Order,
+use super::{Server, Settings, access, delivery, transcript::Transcript, worker::Order};
+use crate::{
+    engine,
+    error::Error,
+    question::{Defaults, Endpoint, Question, Refusal, parse_object},
+    size::Size,
 };
-use crate::{error::Error, size::Size};
 
-/// A client that stalls while it sends would otherwise hold its place for ever.
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// OpenAI's default for /v1/completions.
+const TEXT_TOKENS: usize = 16;
 
 type Shared = State<Arc<Server>>;
 
@@ -50,8 +49,18 @@ pub fn router(server: Arc<Server>) -> Router {
         .with_state(server)
 }
 
-async fn health(State(server): Shared) -> Result<Json<Value>, Refusal> {
+/// Fails if no request could be answered.
+fn check_health(server: &Server) -> Result<(), Refusal> {
     server.gpu.check()?;
+    let files = server.model.identity.check_files();
+    if let (false, Err(error)) = (server.has_lost_files.swap(files.is_err(), Ordering::Relaxed), &files) {
+        tracing::warn!("{error}");
+    }
+    Ok(files?)
+}
+
+async fn health(State(server): Shared) -> Result<Json<Value>, Refusal> {
+    check_health(&server)?;
     Ok(Json(json!({"status": "ok"})))
 }
 
@@ -77,33 +86,71 @@ async fn model(State(server): Shared, Path(name): Path<String>) -> Result<Json<V
 }
 
 async fn complete(State(server): Shared, endpoint: Endpoint, request: Request) -> Result<Response, Refusal> {
-    server.gpu.check()?;
+    check_health(&server)?;
     // Taken before the body is read, so that the places bound the memory too.
     let place = server.places.clone().try_acquire_owned().map_err(|_| {
         let message = format!("all {} places are taken; try again soon", server.settings.places);
         Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
     })?;
-    let (body, keep_alive) =
-        (read_body(request, server.settings.max_body_bytes).await?, server.settings.keep_alive);
+    let place = Arc::new(place);
+    let body = read_body(request, &server.settings).await?;
+    // Closed once the client has left, which drops this function.
     let (sender, news) = tokio::sync::mpsc::unbounded_channel();
-    let ordered = tokio::task::spawn_blocking(move || {
-        if sender.is_closed() {
-            return Err(Error::Interrupted.into());
-        }
-        let Question { request, form } = Question::read(endpoint, &body, &server)?;
-        let prompt = server.model.encode(&request)?;
-        let place = Arc::new(place);
-        let transcript = Transcript::new(&server, form, prompt.opens_thinking, place.clone());
-        server
-            .orders
-            .send(Order { request, prompt, sender, _place: place })
-            .map_err(|_| Error::Interrupted)?;
-        Ok::<_, Refusal>(transcript)
-    });
-    delivery::respond(ordered.await.map_err(|_| Error::Interrupted)??, news, keep_alive).await
+    let client = sender.clone();
+    let heed = move || if client.is_closed() { Err(Error::Interrupted) } else { Ok(()) };
+
+    let (shared, held, is_wanted) = (server.clone(), place.clone(), heed.clone());
+    let (question, mut prompt) = in_background(move || {
+        let _place = held;
+        is_wanted()?;
+        let question = read_question(&shared, endpoint, body)?;
+        let prompt = shared.model.encode_text(&question.request)?;
+        Ok((question, prompt))
+    })
+    .await?;
+    let Question { mut request, form, .. } = question;
+    if !request.media().is_empty() {
+        let turn = server.picture_turn.clone().acquire_owned().await;
+        let (model, held) = (server.model.clone(), place.clone());
+        (prompt, request) = in_background(move || {
+            let _kept = (turn, held);
+            Ok((model.add_pictures(&request, prompt, &heed)?, request))
+        })
+        .await?;
+    } else {
+        // The worker's end must be the last, so that its loss is noticed.
+        drop(heed);
+    }
+    let transcript = Transcript::new(&server, form, place.clone());
+    server.orders.send(Order { request, prompt, sender, _place: place }).map_err(|_| Error::Interrupted)?;
+    delivery::respond(transcript, news, server.settings.keep_alive).await
 }
 
-async fn read_body(request: Request, limit: usize) -> Result<Bytes, Refusal> {
+async fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Error::Interrupted)?
+}
+
+fn read_question(server: &Server, endpoint: Endpoint, body: Bytes) -> Result<Question, Refusal> {
+    let fields = parse_object(&body);
+    drop(body);
+    let fields = fields.map_err(|problem| {
+        Refusal::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body {problem}"))
+    })?;
+    let Settings { usual, system, .. } = &server.settings;
+    let max_tokens = usual.max_tokens.or((endpoint == Endpoint::Text).then_some(TEXT_TOKENS));
+    let usual = &engine::Request { max_tokens, ..usual.clone() };
+    let defaults = Defaults { model: &server.model, usual, system: system.as_deref(), is_trusted: false };
+    let question = Question::read(endpoint, fields, defaults)?;
+    match question.unsupported.first() {
+        Some((_, refusal)) => Err(refusal.clone()),
+        None => Ok(question),
+    }
+}
+
+async fn read_body(request: Request, settings: &Settings) -> Result<Bytes, Refusal> {
+    let limit = settings.max_body_bytes;
     let too_large = || {
         let message = format!("the request is larger than the limit of {}", Size(limit as u64));
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
@@ -113,12 +160,12 @@ async fn read_body(request: Request, limit: usize) -> Result<Bytes, Refusal> {
     if claimed.is_some_and(|bytes: usize| bytes > limit) {
         return Err(too_large());
     }
-    match tokio::time::timeout(BODY_TIMEOUT, Bytes::from_request(request, &())).await {
+    match tokio::time::timeout(settings.patience, Bytes::from_request(request, &())).await {
         Ok(Ok(body)) => Ok(body),
         Ok(Err(cause)) if cause.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(too_large()),
         Ok(Err(cause)) => Err(Refusal::new(cause.status(), "invalid_body", cause.body_text())),
         Err(_) => {
-            let message = format!("the body did not arrive within {} s", BODY_TIMEOUT.as_secs());
+            let message = format!("the body did not arrive within {} s", settings.patience.as_secs_f64());
             Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", message))
         }
     }

@@ -19,6 +19,7 @@ fn health_and_requests_fail_once_the_device_is_lost() {
         places: 2,
         max_body_bytes: MIB as usize,
         keep_alive: Duration::from_secs(60),
+        patience: Duration::from_secs(60),
         system: None,
         usual: Request::raw(""),
     };

@@ -5,13 +5,11 @@ use std::{hash::BuildHasher, sync::Arc};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{
-    Server,
-    parameters::{Endpoint, Form},
-};
+use super::Server;
 use crate::{
     engine::{Choice, FinishReason, Model, Report},
-    text::{Piece, Reply, ReplyReader, ToolCall},
+    question::{Endpoint, Form, answers},
+    text::{Piece, Reply, ToolCall},
 };
 
 pub struct Transcript {
@@ -20,7 +18,6 @@ pub struct Transcript {
     model_name: String,
     id: String,
     created: i64,
-    reader: ReplyReader,
     reply: Reply,
     /// Those that are not sent yet.
     choices: Vec<Choice>,
@@ -30,14 +27,8 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    pub fn new(
-        server: &Server,
-        mut form: Form,
-        opens_thinking: bool,
-        place: Arc<OwnedSemaphorePermit>,
-    ) -> Self {
+    pub fn new(server: &Server, form: Form, place: Arc<OwnedSemaphorePermit>) -> Self {
         Self {
-            reader: ReplyReader::new(opens_thinking, std::mem::take(&mut form.tools)),
             form,
             model: server.model.clone(),
             model_name: server.settings.model_name.clone(),
@@ -69,24 +60,25 @@ impl Transcript {
     }
 
     /// Gives the chunks to send, if the answer is streamed.
-    pub fn add_text(&mut self, text: String) -> Vec<Value> {
-        let pieces = if self.is_chat() { self.reader.push(&text) } else { vec![Piece::Content(text)] };
-        self.add_pieces(pieces)
-    }
-
-    fn add_pieces(&mut self, pieces: Vec<Piece>) -> Vec<Value> {
+    pub fn add_pieces(&mut self, pieces: Vec<Piece>) -> Vec<Value> {
         let mut chunks = Vec::new();
-        for piece in pieces {
-            let calls = self.reply.calls.len();
+        for mut piece in pieces {
+            let earlier_calls = self.reply.calls.len();
+            if let Piece::Calls(calls, _) = &mut piece {
+                calls.truncate(self.form.most_calls - earlier_calls);
+            }
             let delta = match &piece {
                 Piece::Thinking(text) => json!({"reasoning_content": text}),
                 Piece::Content(text) => json!({"content": text}),
-                Piece::Call(_) if calls == self.form.most_calls => continue,
-                Piece::Call(call) => {
-                    let mut call = self.call(calls, call);
-                    call["index"] = calls.into();
-                    json!({"tool_calls": [call]})
+                Piece::Calls(calls, _) if !calls.is_empty() => {
+                    let calls = (earlier_calls..).zip(calls).map(|(index, call)| {
+                        let mut call = self.call(index, call);
+                        call["index"] = index.into();
+                        call
+                    });
+                    json!({"tool_calls": Value::from_iter(calls)})
                 }
+                Piece::Calls(..) | Piece::Layout(_) => continue,
             };
             self.reply.add(&piece);
             chunks.extend(self.streams().then(|| self.with_one_choice(delta, Value::Null)));
@@ -96,8 +88,7 @@ impl Transcript {
 
     /// Gives the last chunks, or the whole answer.
     pub fn finish(&mut self, report: &Report) -> Vec<Value> {
-        let held = self.reader.finish();
-        let mut objects = self.add_pieces(held);
+        let mut objects = Vec::new();
         let reason = match report.finish_reason {
             FinishReason::Stop if !self.reply.calls.is_empty() => json!("tool_calls"),
             other => json!(other),
@@ -130,9 +121,8 @@ impl Transcript {
         message
     }
 
-    fn call(&self, index: usize, ToolCall { name, arguments }: &ToolCall) -> Value {
-        let function = json!({"name": name, "arguments": json!(arguments).to_string()});
-        json!({"id": format!("call_{}_{index}", self.id), "type": "function", "function": function})
+    fn call(&self, index: usize, call: &ToolCall) -> Value {
+        answers::call(&self.id, index, call)
     }
 
     fn with_one_choice(&mut self, message: Value, finish_reason: Value) -> Value {
@@ -161,17 +151,10 @@ impl Transcript {
             return Value::Null;
         }
         let choices = std::mem::take(&mut self.choices);
-        let bytes = |token| self.model.tokenizer.token_bytes(token);
-        let text = |token| String::from_utf8_lossy(&bytes(token)).into_owned();
         if self.is_chat() {
-            let entry = |&(token, logprob): &(u32, f32)| json!({"token": text(token), "logprob": logprob, "bytes": bytes(token)});
-            let content = choices.iter().map(|choice| {
-                let mut drawn = entry(&choice.drawn);
-                drawn["top_logprobs"] = choice.alternatives.iter().map(entry).collect();
-                drawn
-            });
-            return json!({"content": Value::from_iter(content)});
+            return answers::logprobs(&self.model, &choices);
         }
+        let text = |token| String::from_utf8_lossy(&self.model.tokenizer.token_bytes(token)).into_owned();
         let tokens = Vec::from_iter(choices.iter().map(|choice| text(choice.drawn.0)));
         // Several tokens may have one text, which then stands for the most probable.
         let top = choices.iter().map(|choice| {

@@ -12,10 +12,11 @@ use std::{
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
 
-use super::refusal::Refusal;
 use crate::{
     engine::{Choice, Encoded, Engine, Event, JobId, Report, Request, Update},
     error::{Error, Result},
+    question::Refusal,
+    text::Piece,
 };
 
 /// An idle engine looks this often for an interrupt.
@@ -23,7 +24,7 @@ const IDLE: Duration = Duration::from_millis(100);
 
 pub enum News {
     Choices(Vec<Choice>),
-    Text(String),
+    Pieces(Vec<Piece>),
     Finished(Result<Box<Report>, Refusal>),
 }
 
@@ -38,7 +39,7 @@ pub struct Order {
 
 type Clients = HashMap<JobId, UnboundedSender<News>>;
 
-pub fn work(mut engine: Engine, inbox: &Receiver<Order>, interrupt: &AtomicBool) -> Result<()> {
+pub fn work(mut engine: Engine, inbox: Receiver<Order>, interrupt: &AtomicBool) -> Result<()> {
     let mut clients = Clients::new();
     while !interrupt.load(Ordering::Relaxed) {
         let awaited = clients.is_empty().then(|| inbox.recv_timeout(IDLE).ok()).flatten();
@@ -71,15 +72,18 @@ fn step(engine: &mut Engine, clients: &mut Clients, interrupt: &AtomicBool) -> R
     let outcome = engine.step(&mut |id, update| {
         let news = match update {
             Update::Choices(choices) => News::Choices(choices),
-            Update::Event(Event::Text(text)) => News::Text(text.to_owned()),
-            // A long prompt's pass takes minutes, which nobody should wait out for clients that are gone.
-            Update::Event(Event::Pictures(_) | Event::Prompt(_))
-                if clients.values().all(UnboundedSender::is_closed) =>
-            {
-                is_abandoned |= !interrupt.swap(true, Ordering::Relaxed);
+            Update::Pieces(pieces) => News::Pieces(pieces),
+            Update::Event(event) => {
+                // A long prompt's pass takes minutes, which nobody should wait out for clients that
+                // are gone. Pictures are one client's, and a pass is everyone's.
+                let is_unwanted = match event {
+                    Event::Pictures(_) => clients.get(&id).is_some_and(UnboundedSender::is_closed),
+                    Event::Prompt(_) => clients.values().all(UnboundedSender::is_closed),
+                    _ => false,
+                };
+                is_abandoned |= is_unwanted && !interrupt.swap(true, Ordering::Relaxed);
                 return;
             }
-            Update::Event(_) => return,
             Update::Finished(report) => News::Finished(report.map_err(Refusal::from)),
         };
         let is_last = matches!(news, News::Finished(_));

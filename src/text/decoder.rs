@@ -17,11 +17,13 @@ pub struct TextDecoder {
     /// new tokens are decoded behind old ones.
     ids: Vec<u32>,
     shown_tokens: usize,
+    /// Special tokens that are text all the same, since they part the answer.
+    tags: Vec<u32>,
 }
 
 impl TextDecoder {
-    pub(super) fn new(vocabulary: Arc<tokenizers::Tokenizer>, context: &[u32]) -> Self {
-        let mut decoder = Self { vocabulary, ids: Vec::new(), shown_tokens: 0 };
+    pub(super) fn new(vocabulary: Arc<tokenizers::Tokenizer>, context: &[u32], tags: Vec<u32>) -> Self {
+        let mut decoder = Self { vocabulary, ids: Vec::new(), shown_tokens: 0, tags };
         let context: Vec<u32> = context.iter().copied().filter(|&id| decoder.is_text(id)).collect();
         let whole_characters = (1..=context.len().min(CONTEXT_TOKENS))
             .map(|tokens| &context[context.len() - tokens..])
@@ -48,8 +50,16 @@ impl TextDecoder {
     }
 
     /// The text still held back, with U+FFFD for an unfinished character.
-    pub fn finish(self) -> Result<String> {
-        self.held_text()
+    pub fn finish(&mut self) -> Result<String> {
+        let text = self.held_text();
+        self.shown_tokens = self.ids.len();
+        text
+    }
+
+    /// How a special token is spelled, if it adds nothing to the text.
+    pub fn hidden_text(&self, id: u32) -> Option<&str> {
+        let added = self.vocabulary.get_added_vocabulary().get_added_tokens_decoder().get(&id)?;
+        (added.special && !self.tags.contains(&id)).then_some(&added.content)
     }
 
     fn held_text(&self) -> Result<String> {
@@ -62,10 +72,7 @@ impl TextDecoder {
     }
 
     fn is_text(&self, id: u32) -> bool {
-        match self.vocabulary.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
-            Some(added) => !added.special,
-            None => self.vocabulary.id_to_token(id).is_some(),
-        }
+        self.hidden_text(id).is_none() && self.vocabulary.id_to_token(id).is_some()
     }
 
     fn decode(&self, ids: &[u32]) -> Result<String> {

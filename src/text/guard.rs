@@ -135,7 +135,9 @@ impl Guard {
             .finder
             .find_overlapping_iter(content)
             .partition(|found| guarded(&self.controls[found.pattern()]));
-        let mut offsets: HashSet<usize> = whole.iter().map(|found| found.start()).collect();
+        let mut is_marked = vec![false; text.len()];
+        let mut mark = |at: usize| is_marked[at] = true;
+        whole.iter().for_each(|found| mark(found.start()));
         if reach == Reach::Characters {
             let ends: HashSet<char> = tokens
                 .flat_map(|token| [token.chars().next(), token.chars().next_back()])
@@ -143,14 +145,14 @@ impl Guard {
                 .collect();
             let exempt: HashSet<usize> = exempt.iter().flat_map(|found| found.range()).collect();
             let found = content.match_indices(|c| ends.contains(&c)).map(|(at, _)| at);
-            offsets.extend(found.filter(|at| !exempt.contains(at)));
+            found.filter(|at| !exempt.contains(at)).for_each(mark);
         } else {
             let begun = tokens.flat_map(|token| token.char_indices().skip(1).map(|(end, _)| &token[..end]));
-            offsets.extend(begun.filter_map(|start| content.strip_suffix(start)).map(str::len));
+            begun.filter_map(|start| content.strip_suffix(start)).map(str::len).for_each(mark);
         }
         // On both sides, so that a marker which a cut leaves behind cannot claim the template's own text.
         let marked = text.char_indices().flat_map(|(at, c)| {
-            let marker = offsets.contains(&at).then_some(marker);
+            let marker = is_marked[at].then_some(marker);
             [marker, Some(c), marker]
         });
         marked.flatten().collect()

@@ -24,12 +24,21 @@ pub struct Message {
     /// In order, each with the byte of the content that it comes before.
     #[serde(skip)]
     pub(crate) media: Vec<(usize, Media)>,
+    /// The bytes of the content at which one part of text ends and another starts.
+    #[serde(skip)]
+    pub(crate) part_starts: Vec<usize>,
 }
 
 impl Message {
     /// A message in any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), fields: Variables::new(), media: Vec::new() }
+        Self {
+            role: role.into(),
+            content: content.into(),
+            fields: Variables::new(),
+            media: Vec::new(),
+            part_starts: Vec::new(),
+        }
     }
 
     /// Instructions for the whole conversation.
@@ -66,26 +75,40 @@ impl Message {
         Self { media: media.into_iter().map(|one| (0, one)).collect(), ..self }
     }
 
-    /// With pictures, the content is a list of parts.
-    fn for_template(&self) -> Value {
-        let (mut message, mut parts, mut start) = (json!(self), Vec::new(), 0);
-        let text = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
-        for (place, media) in &self.media {
-            parts.extend(
-                text(&self.content[start..*place]).into_iter().chain([json!({"type": media.kind()})]),
-            );
-            start = *place;
+    /// The content is a list if it has pictures, or has parts that the template `takes_parts` of.
+    /// Otherwise parts are joined by newlines, as in vLLM.
+    pub(super) fn for_template(&self, takes_parts: bool) -> Value {
+        let mut message = json!(self);
+        let pictures = self.media.iter().map(|(place, media)| (*place, Some(json!({"type": media.kind()}))));
+        let mut cuts = Vec::from_iter(pictures.chain(self.part_starts.iter().map(|&place| (place, None))));
+        if !cuts.is_empty() {
+            cuts.sort_by_key(|cut| cut.0);
+            let mut parts = Vec::new();
+            let mut start = 0;
+            for (end, picture) in cuts.into_iter().chain([(self.content.len(), None)]) {
+                // The content is public, and may have been changed since.
+                let text = self.content.get(start..end).filter(|text| !text.is_empty());
+                parts.extend(text.map(|text| json!({"type": "text", "text": text})));
+                parts.extend(picture);
+                start = end;
+            }
+            message["content"] = match takes_parts || !self.media.is_empty() {
+                true => parts.into(),
+                false => {
+                    Vec::from_iter(parts.iter().filter_map(|part| part["text"].as_str())).join("\n").into()
+                }
+            };
         }
-        if !parts.is_empty() {
-            message["content"] = parts.into_iter().chain(text(&self.content[start..])).collect();
+        // As in transformers, templates find the thinking under either of their names for it.
+        let names = ["reasoning_content", "thinking", "reasoning"];
+        if let Some(thinking) =
+            names.iter().find_map(|&name| self.fields.get(name).filter(|text| !text.is_null()))
+        {
+            message["reasoning_content"] = thinking.clone();
+            if !self.fields.contains_key("thinking") {
+                message["thinking"] = thinking.clone();
+            }
         }
         message
     }
-}
-
-/// All that a caller gives a template.
-pub(super) fn conversation(messages: &[Message], variables: &Variables) -> Variables {
-    let mut all = variables.clone();
-    all.insert("messages".into(), messages.iter().map(Message::for_template).collect());
-    all
 }

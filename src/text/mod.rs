@@ -1,25 +1,29 @@
-//! Text to token ids and back: vocabularies, chat templates, streaming and stop strings.
+//! Text to token ids and back: vocabularies, chat templates, replies and stop strings.
 
+mod chat;
 mod decoder;
 mod guard;
+mod history;
 mod message;
 mod reply;
 mod stop;
+mod stream;
 mod template;
 mod tokenizer;
-mod tool_call;
 mod vocabulary;
 
 #[cfg(test)]
+mod chat_tests;
+#[cfg(test)]
 mod tests;
 
-pub use decoder::TextDecoder;
+pub use chat::CONTINUE;
 pub use message::Message;
-pub use reply::{Piece, Reply, ReplyReader};
+pub use reply::{Ending, Piece, Reply, ReplyReader, ReplyStart, ToolCall};
 pub use stop::StopScanner;
+pub use stream::PieceStream;
 pub use template::render_template;
 pub use tokenizer::Tokenizer;
-pub use tool_call::ToolCall;
 
 /// Extra values for a chat template, such as `enable_thinking`.
 type Variables = serde_json::Map<String, serde_json::Value>;

@@ -23,7 +23,7 @@ struct Expected {
     decoded: Vec<(Vec<u32>, String)>,
 }
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/text-fixtures").join(name)
 }
 
@@ -31,12 +31,12 @@ fn expected<T: DeserializeOwned>(name: &str) -> T {
     serde_json::from_slice(&fs::read(fixture(name).join("expected.json")).unwrap()).unwrap()
 }
 
-fn open(name: &str) -> Tokenizer {
+pub fn open(name: &str) -> Tokenizer {
     Tokenizer::open(&fixture(name)).unwrap()
 }
 
 /// A copy of a fixture, with some files added or replaced.
-fn altered(name: &str, files: &[(&str, &str)]) -> TempDir {
+pub fn altered(name: &str, files: &[(&str, &str)]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for entry in fs::read_dir(fixture(name)).unwrap().map(|entry| entry.unwrap()) {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
@@ -45,7 +45,7 @@ fn altered(name: &str, files: &[(&str, &str)]) -> TempDir {
     folder
 }
 
-fn with_template(name: &str, source: &str) -> Tokenizer {
+pub fn with_template(name: &str, source: &str) -> Tokenizer {
     Tokenizer::open(altered(name, &[("chat_template.jinja", source)]).path()).unwrap()
 }
 
@@ -54,13 +54,13 @@ fn chat_ids(tokenizer: &Tokenizer, messages: &[Message]) -> Vec<u32> {
 }
 
 fn decode(tokenizer: &Tokenizer, context: &[u32], ids: &[u32]) -> String {
-    let mut decoder = tokenizer.decoder(context);
+    let mut decoder = tokenizer.decoder(context, &[]);
     let text: String = ids.iter().map(|&id| decoder.push(id).unwrap()).collect();
     text + &decoder.finish().unwrap()
 }
 
 #[track_caller]
-fn assert_says<T>(result: Result<T>, words: &str) {
+pub fn assert_says<T>(result: Result<T>, words: &str) {
     let message = result.err().expect("an error").to_string();
     assert!(message.contains(words), "{message}");
 }
@@ -190,7 +190,7 @@ fn thinking_is_open_unless_the_template_closes_it() {
     for thinking in [true, false] {
         let variables = Variables::from_iter([("enable_thinking".into(), json!(thinking))]);
         let prompt = tokenizer.encode_chat(&[Message::user("<think>")], &variables).unwrap();
-        assert_eq!(prompt.opens_thinking, thinking);
+        assert_eq!(prompt.start.is_thinking, thinking);
     }
     assert!(tokenizer.template_reads("enable_thinking") && !tokenizer.template_reads("preserve_thinking"));
 }
@@ -204,9 +204,12 @@ fn the_template_comes_from_the_first_place_that_has_one() {
     ];
     for (first, text) in ["file", "config", "processor"].into_iter().enumerate() {
         let folder = altered("byte-level", &[&[("tokenizer_config.json", "{}")], &files[first..]].concat());
-        assert_eq!(Tokenizer::open(folder.path()).unwrap().render(Variables::new()).unwrap(), text);
+        assert_eq!(
+            Tokenizer::open(folder.path()).unwrap().write_chat(&[], &Variables::new()).unwrap().text,
+            text
+        );
     }
-    assert_says(open("qwen").render(Variables::new()), "has none");
+    assert_says(open("qwen").write_chat(&[], &Variables::new()), "has none");
 }
 
 #[test]
@@ -226,6 +229,17 @@ fn a_hostile_template_is_stopped() {
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "too long"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{{ 'x' * 99999999999 }}", "chat template"),
+        ("{% set n = namespace() %}{% set n.s = n %}{{ n }}", "holds itself"),
+        ("{% set n = namespace() %}{% set n.s = [n] %}{{ n | string }}", "holds itself"),
+        ("{% set n = namespace() %}{% set n.s = n %}{{ raise_exception(n) }}", "holds itself"),
+        (
+            "{% set n = namespace(s=1) %}{% for _ in range(60) %}{% set n.s = [n.s, n.s] %}{% endfor %}{{ n.s }}",
+            "too long",
+        ),
+        (
+            "{% set n = namespace(s=[1]) %}{% for _ in range(30) %}{% set n.s = n.s + n.s %}{% endfor %}{{ n.s | trim }}",
+            "too long",
+        ),
         ("{% include 'Cargo.toml' %}", "not found"),
     ] {
         assert_says(render_template(source, &[], &Variables::new()), words);
@@ -253,7 +267,7 @@ fn a_split_character_is_held_until_whole() {
         let tokenizer = open(name);
         let ids = tokenizer.encode_raw("𝄞𝄞").unwrap();
         let bytes = &ids[ids.len() - 8..];
-        let mut decoder = tokenizer.decoder(&[]);
+        let mut decoder = tokenizer.decoder(&[], &[]);
         let pieces: Vec<_> = bytes.iter().map(|&id| decoder.push(id).unwrap()).collect();
         assert_eq!(pieces, ["", "", "", "𝄞", "", "", "", "𝄞"], "{name}");
 
@@ -289,5 +303,6 @@ fn a_long_text_is_found_too_long_only_if_it_is() {
             .unwrap();
     let text = "the water goes down é ".repeat(20_000);
     let tokens = tokenizer.encode_raw(&text).unwrap().len();
-    assert!(!tokenizer.exceeds(&text, tokens) && tokenizer.exceeds(&text, tokens / 2));
+    assert_eq!(tokenizer.count_beyond(&text, tokens), None);
+    assert!((tokens / 2..tokens).contains(&tokenizer.count_beyond(&text, tokens / 2).unwrap()));
 }

@@ -3,10 +3,11 @@
 use std::{path::Path, sync::Arc};
 
 use super::{
-    Message, TextDecoder, Variables,
-    guard::{Guard, is_word},
-    message::conversation,
-    template::{self, Template},
+    Message, Variables,
+    chat::{Chat, Written},
+    decoder::TextDecoder,
+    reply::{ReplyFormat, ReplyStart},
+    template,
     vocabulary::{self, TokenizerConfig},
 };
 use crate::error::{Error, Result};
@@ -19,22 +20,20 @@ const TOKENS_FROM_A_CUT: usize = 64;
 #[derive(Clone, Debug)]
 pub struct ChatPrompt {
     pub ids: Vec<u32>,
-    /// The template's last word is `<think>`, so the answer starts with reasoning.
-    pub opens_thinking: bool,
+    pub start: ReplyStart,
 }
 
-struct Chat {
-    template: Template,
-    guard: Guard,
-}
+/// A broken template's fault is kept for whoever uses it, since raw prompts still work.
+type MaybeChat = Option<Result<Chat, String>>;
 
 /// Encodes prompts and decodes answers as transformers does.
 pub struct Tokenizer {
     vocabulary: Arc<tokenizers::Tokenizer>,
-    /// `bos_token` and its like, which templates read.
+    /// `bos_token` and its like.
     named_tokens: Variables,
-    /// A broken template's fault is kept for whoever uses it, since raw prompts still work.
-    chat: Option<Result<Chat, String>>,
+    chat: MaybeChat,
+    /// In its place, for conversations with tools.
+    tool_chat: MaybeChat,
 }
 
 impl Tokenizer {
@@ -42,18 +41,18 @@ impl Tokenizer {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
         let vocabulary = vocabulary::load(folder, &mut config)?;
-        let chat = template::find_source(folder, config.get("chat_template")).transpose().map(|source| {
-            let chat = source.and_then(|source| {
-                Ok(Chat { template: Template::new(&source)?, guard: Guard::new(&vocabulary, &source)? })
-            });
-            chat.map_err(|error| match error {
-                Error::Template(problem) => problem,
-                other => other.to_string(),
-            })
-        });
         let named_tokens =
             config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
-        Ok(Self { vocabulary: Arc::new(vocabulary), named_tokens, chat })
+        let compile = |source: Result<Option<String>>| {
+            let chat = source.transpose()?.and_then(|source| Chat::new(&source, &vocabulary, &named_tokens));
+            Some(chat.map_err(|error| match error {
+                Error::Template(problem) => problem,
+                other => other.to_string(),
+            }))
+        };
+        let chat = compile(template::default_source(folder, config.get("chat_template")));
+        let tool_chat = compile(template::tool_use_source(folder, config.get("chat_template")));
+        Ok(Self { vocabulary: Arc::new(vocabulary), named_tokens, chat, tool_chat })
     }
 
     /// Whether the model has a chat template, even a broken one.
@@ -63,7 +62,35 @@ impl Tokenizer {
 
     /// Whether the chat template uses a variable, such as `enable_thinking`.
     pub fn template_reads(&self, variable: &str) -> bool {
-        self.chat().is_ok_and(|chat| chat.template.reads(variable))
+        [false, true]
+            .into_iter()
+            .any(|has_tools| self.chat(has_tools).is_ok_and(|chat| chat.template.reads(variable)))
+    }
+
+    /// Whether tools can be shown to the model. A broken template says why not when it is used.
+    pub fn takes_tools(&self) -> bool {
+        self.chat(true).map_or(self.has_chat_template(), Chat::takes_tools)
+    }
+
+    pub fn reply_format(&self, has_tools: bool) -> ReplyFormat {
+        self.chat(has_tools).map_or(ReplyFormat::of(""), |chat| chat.format)
+    }
+
+    /// The id of the special token that is spelled so.
+    pub fn special_token(&self, text: &str) -> Option<u32> {
+        self.vocabulary
+            .token_to_id(text)
+            .filter(|_| self.vocabulary.get_added_vocabulary().is_special_token(text))
+    }
+
+    /// The tokens with which a chat answer ends, whatever the configs say: the one that the template
+    /// writes after an answer, and those that hand over to a tool.
+    pub fn turn_end_tokens(&self) -> Vec<u32> {
+        let Ok(chat) = self.chat(false) else { return Vec::new() };
+        let after = chat.text_after_answer().and_then(|text| self.encode_piece(text.trim_start()).ok());
+        let first = after.and_then(|ids| self.vocabulary.id_to_token(*ids.first()?));
+        let texts = first.as_deref().into_iter().chain(chat.format.end_tokens.iter().copied());
+        texts.filter_map(|text| self.special_token(text)).collect()
     }
 
     /// The id of the tokenizer's `eos_token`.
@@ -85,19 +112,24 @@ impl Tokenizer {
         Ok(self.vocabulary.encode_fast(text, true).map_err(unencodable)?.get_ids().to_vec())
     }
 
-    /// Whether a text surely has more than so many tokens. It looks at no more than it must.
-    pub fn exceeds(&self, mut text: &str, tokens: usize) -> bool {
+    /// Likewise, but a text that spells the start token itself gets no second one.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.vocabulary.encode_fast(text, true).map_err(unencodable)?;
+        let added = encoding.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
+        let (start, rest) = encoding.get_ids().split_at(added);
+        let repeated = start.iter().zip(rest).take_while(|(added, typed)| added == typed).count();
+        Ok([start, &rest[repeated..]].concat())
+    }
+
+    /// How many tokens a text surely has, if that is more than `most`. It looks at no more than it must.
+    pub fn count_beyond(&self, mut text: &str, most: usize) -> Option<usize> {
         let mut counted = 0;
-        while text.len() > PIECE_BYTES && counted <= tokens {
+        while text.len() > PIECE_BYTES && counted <= most {
             let piece;
             (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
             counted += self.encode_piece(piece).map_or(0, |ids| ids.len().saturating_sub(TOKENS_FROM_A_CUT));
         }
-        counted > tokens
-    }
-
-    pub fn chat_exceeds(&self, messages: &[Message], variables: &Variables, tokens: usize) -> Result<bool> {
-        Ok(self.exceeds(&self.render(conversation(messages, variables))?, tokens))
+        (counted > most).then_some(counted)
     }
 
     /// Encodes text that goes between two control tokens.
@@ -106,31 +138,32 @@ impl Tokenizer {
     }
 
     /// The conversation as the chat template writes it, up to the start of the answer.
-    pub(super) fn render(&self, conversation: Variables) -> Result<String> {
-        let mut all = self.named_tokens.clone();
-        all.extend(conversation);
-        self.chat()?.template.render(all)
+    pub fn write_chat(&self, messages: &[Message], variables: &Variables) -> Result<Written> {
+        self.chat(has_tools(variables))?.write(messages, variables)
     }
 
-    /// Only the template can write control tokens.
+    /// Only the template can write control tokens. `check` may refuse the text before it is encoded.
+    pub fn encode_chat_if(
+        &self,
+        messages: &[Message],
+        variables: &Variables,
+        check: impl FnOnce(&str) -> Result<()>,
+    ) -> Result<ChatPrompt> {
+        let written = self.write_chat(messages, variables)?;
+        check(&written.text)?;
+        let ids = self.chat(has_tools(variables))?.encode(&self.vocabulary, &written)?;
+        Ok(ChatPrompt { ids, start: written.start })
+    }
+
     pub fn encode_chat(&self, messages: &[Message], variables: &Variables) -> Result<ChatPrompt> {
-        // Templates build control tokens from roles, so a role cannot be guarded as content is.
-        if let Some(Message { role, .. }) = messages.iter().find(|message| !is_word(&message.role)) {
-            return Err(Error::InvalidInput(format!(
-                "{role:?} is not a role; use system, user or assistant"
-            )));
-        }
-        let conversation = conversation(messages, variables);
-        let text = self.render(conversation.clone())?;
-        let ids =
-            self.chat()?.guard.encode(&self.vocabulary, &text, &conversation, |all| self.render(all))?;
-        Ok(ChatPrompt { ids, opens_thinking: text.trim_end().ends_with("<think>") })
+        self.encode_chat_if(messages, variables, |_| Ok(()))
     }
 
-    /// A decoder for the tokens that follow `context`: the prompt of a raw continuation, so that its
-    /// first space survives, or nothing for a chat answer.
-    pub fn decoder(&self, context: &[u32]) -> TextDecoder {
-        TextDecoder::new(self.vocabulary.clone(), context)
+    /// A decoder for the tokens that follow `context`: the prompt of a continuation, so that its first
+    /// space survives, or nothing for a new answer. Of the special tokens it spells only the `tags`.
+    pub fn decoder(&self, context: &[u32], tags: &[&str]) -> TextDecoder {
+        let tags = tags.iter().filter_map(|tag| self.special_token(tag)).collect();
+        TextDecoder::new(self.vocabulary.clone(), context, tags)
     }
 
     /// What a token stands for, which may be part of a character.
@@ -144,13 +177,17 @@ impl Tokenizer {
         }
     }
 
-    fn chat(&self) -> Result<&Chat> {
-        match &self.chat {
+    fn chat(&self, has_tools: bool) -> Result<&Chat> {
+        match self.tool_chat.as_ref().filter(|_| has_tools).or(self.chat.as_ref()) {
             Some(Ok(chat)) => Ok(chat),
             Some(Err(problem)) => Err(Error::Template(format!("{problem}; --raw runs without the template"))),
             None => Err(Error::Template("this model has none; give it plain text with --raw".into())),
         }
     }
+}
+
+fn has_tools(variables: &Variables) -> bool {
+    variables.get("tools").is_some_and(|tools| !tools.is_null())
 }
 
 pub(super) fn unencodable(cause: tokenizers::Error) -> Error {

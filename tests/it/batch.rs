@@ -1,11 +1,17 @@
 //! `sluice batch`.
 
-use std::{fs, path::PathBuf, process::Command, thread, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    thread,
+    time::Duration,
+};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{Finish, SMALL, case, fixture, ids, sluice, wait};
+use crate::support::{Finish, SMALL, Scratch, case, fixture, ids, in_tests, sluice, wait};
 
 struct Files(TempDir);
 
@@ -21,14 +27,12 @@ impl Files {
     }
 
     fn command(&self, output: &str, flags: &[&str]) -> Command {
+        self.command_for(&fixture(SMALL), output, flags)
+    }
+
+    fn command_for(&self, model: &Path, output: &str, flags: &[&str]) -> Command {
         let mut command = sluice(&["batch", "--temp", "0", "-n", "8", "--json"]);
-        command
-            .arg(fixture(SMALL))
-            .arg("-i")
-            .arg(self.path("in"))
-            .arg("-o")
-            .arg(self.path(output))
-            .args(flags);
+        command.arg(model).arg("-i").arg(self.path("in")).arg("-o").arg(self.path(output)).args(flags);
         command
     }
 
@@ -74,7 +78,7 @@ fn answers_match_transformers_and_bad_lines_get_errors() {
         "line 2: it is not JSON",
         "line 4: line 3 has the id",
         "line 5: it needs",
-        "line 6: the prompt has",
+        "line 6: the prompt is too long",
         "line 7:",
     ] {
         assert!(
@@ -124,12 +128,18 @@ fn a_run_that_is_killed_at_any_moment_loses_and_repeats_no_line() {
         killed.command("out", &[]).finish().succeeded();
         assert_eq!(killed.results(), whole.results());
     }
+    // A power cut leaves NULs in the place of what it lost.
+    for end in [last_line + 22, bytes.len() - 1, bytes.len()] {
+        fs::write(killed.path("out"), [&bytes[..end], &[0; 5000]].concat()).unwrap();
+        killed.command("out", &[]).finish().succeeded();
+        assert_eq!(killed.results(), whole.results());
+    }
 }
 
 #[test]
 fn an_existing_file_is_never_overwritten() {
     let files = Files::with(numbered(2));
-    files.command("in", &[]).finish().assert_refused(1, &["no result", "another output"]);
+    files.command("in", &[]).finish().assert_refused(1, &["is the input too", "another output"]);
     assert_eq!(fs::read_to_string(files.path("in")).unwrap(), numbered(2));
     fs::write(files.path("notes"), "my notes").unwrap();
     files.command("notes", &[]).finish().assert_refused(1, &["no result"]);
@@ -143,10 +153,63 @@ fn an_existing_file_is_never_overwritten() {
 }
 
 #[test]
-fn stored_output_stays_readable() {
-    let files = Files::with("{\"prompt\": \"water\"}\n");
-    let stored =
-        r#"{"id":1,"text":"x","token_ids":[1],"finish_reason":"length","prompt_digest":"cb0920df14caaacd"}"#;
-    fs::write(files.path("out"), stored).unwrap();
-    assert_eq!(files.command("out", &[]).finish().json()["skipped"], 1);
+fn the_output_of_the_last_release_resumes() {
+    let files = Files::with(fs::read(in_tests("released/batch-input.jsonl")).unwrap());
+    let stored = fs::read(in_tests("released/batch-output.jsonl")).unwrap();
+    fs::write(files.path("out"), &stored).unwrap();
+    let totals = files.command("out", &[]).finish().json();
+    assert_eq!([&totals["skipped"], &totals["answered"], &totals["failed"]], [4, 0, 1]);
+    assert_eq!(fs::read(files.path("out")).unwrap(), stored);
+}
+
+#[test]
+fn a_line_takes_what_the_server_takes() {
+    let case = case(SMALL, "chat-system");
+    let stop: String = case.text.chars().skip(3).take(2).collect();
+    let parts = json!([{"role": "user", "content": [{"type": "text", "text": case.prompt}]}]);
+    let lines = [
+        json!({"custom_id": "c", "prompt": case.prompt, "system": case.system, "max_completion_tokens": 3, "colour": 1}),
+        json!({"messages": parts, "system": case.system, "stop": stop, "logprobs": true, "colour": 2, "n": 2}),
+        json!({"custom_id": 7, "prompt": "a", "top_p": 7}),
+    ];
+    let files = Files::with(lines.map(|line| format!("{line}\n")).concat());
+    let finished = files.command("out", &[]).finish().succeeded();
+    assert_eq!(["`colour`", "`n`"].map(|name| finished.stderr.matches(name).count()), [1, 1], "{finished:?}");
+    let [first, second, third] = &files.results()[..] else { panic!("{finished:?}") };
+    assert_eq!((&first["id"], &first["custom_id"]), (&json!(1), &json!("c")));
+    assert_eq!(ids(&first["token_ids"]), case.token_ids[..3]);
+    assert_eq!(second["text"], case.text.split(&stop).next().unwrap());
+    assert_eq!(second["logprobs"]["content"].as_array().unwrap().len(), ids(&second["token_ids"]).len());
+    assert!(third["custom_id"] == 7 && third["error"].as_str().unwrap().contains("top-p"));
+
+    let tools = json!([{"type": "function", "function": {"name": "level"}}]);
+    let files = Files::with(
+        json!({"prompt": "a", "tools": tools, "chat_template_kwargs": {"script": "qwen"}}).to_string(),
+    );
+    files.command_for(&in_tests("scripted-fixture"), "out", &[]).finish().succeeded();
+    assert_eq!(files.results()[0]["tool_calls"][0]["function"]["name"], "level");
+}
+
+#[test]
+fn a_run_in_which_every_line_failed_fails() {
+    let finished = Files::with("{}\n[]\n").command("out", &[]).finish();
+    assert!(
+        finished.status == Some(1) && finished.stderr.contains("error: every line failed"),
+        "{finished:?}"
+    );
+    Files::with("").command("out", &[]).finish().succeeded();
+}
+
+#[test]
+fn results_are_added_only_to_those_of_the_same_weights() {
+    let files = Files::with(numbered(1));
+    files.command("out", &[]).finish().succeeded();
+    // It is stored, so it may never change.
+    assert_eq!(files.results()[0]["model_digest"], "DIGEST");
+    fs::write(files.path("in"), numbered(2)).unwrap();
+    let copy = Scratch::of(SMALL);
+    assert_eq!(files.command_for(copy.path(), "out", &[]).finish().json()["answered"], 1);
+    copy.edit_weights("model.safetensors", |_, bytes| bytes[0] ^= 1);
+    files.command_for(copy.path(), "out", &[]).finish().assert_refused(1, &["another model"]);
+    assert_eq!(files.results().len(), 2);
 }

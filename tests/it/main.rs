@@ -13,5 +13,9 @@ mod pictures;
 mod process;
 mod prompts;
 mod pull;
+mod replies;
 mod server;
+mod server_limits;
 mod support;
+#[cfg(unix)]
+mod terminal;

@@ -92,3 +92,37 @@ fn the_seed_alone_decides_a_sampled_answer() {
     assert_ne!(sample(&["--seed", "8"]), first);
     assert_ne!(sample(&[]), sample(&[]));
 }
+
+#[test]
+fn an_argument_files_and_a_pipe_make_one_prompt() {
+    let folder = tempfile::tempdir().unwrap();
+    let [one, two] = ["one", "two"].map(|name| {
+        let path = folder.path().join(name);
+        std::fs::write(&path, format!("{name}\n")).unwrap();
+        path.to_str().unwrap().to_owned()
+    });
+    for (flags, expected, warns) in [
+        (&["Sum"][..], "Sum\n\npiped", false),
+        (&["Sum", "-f", &one, "-f", &two], "Sum\n\none\n\ntwo\n\npiped", false),
+        (&["Sum", "-f", "-", "-f", &one], "Sum\n\npiped\n\none", false),
+        (&["-p", "Sum", "-f", &one], "Sum\n\none", true),
+        (&["-p", "Sum"], "Sum", true),
+        (&["-p", "Sum", "-f", "-"], "Sum\n\npiped", false),
+    ] {
+        let finished = run(&fixture(SMALL), &["-n", "0", "--json"]).args(flags).finish_with(b"piped\n");
+        assert_eq!(finished.stderr.contains("standard input is not read"), warns, "{finished:?}");
+        assert_eq!(
+            finished.json()["prompt_ids"],
+            report(&["-n", "0", "-p", expected])["prompt_ids"],
+            "{flags:?}"
+        );
+    }
+    run(&fixture(SMALL), &["Sum", "-p", "Sum"]).finish().assert_refused(2, &["cannot be used with"]);
+}
+
+#[test]
+fn a_prompt_with_nuls_in_it_is_refused() {
+    for bytes in [&[0; 100][..], b"H\0i\0"] {
+        run(&fixture(SMALL), &[]).finish_with(bytes).assert_refused(1, &["standard input", "NUL"]);
+    }
+}

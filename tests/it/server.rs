@@ -18,20 +18,20 @@ use crate::{
 };
 
 pub const CHAT: &str = "POST /v1/chat/completions";
-const TEXT: &str = "POST /v1/completions";
+pub const TEXT: &str = "POST /v1/completions";
 /// A pass then takes about a third of a second.
-const SLOW: [&str; 6] = ["--mode", "stream", "--ram", "0", "--read-limit", "500k"];
+pub const SLOW: [&str; 6] = ["--mode", "stream", "--ram", "0", "--read-limit", "500k"];
 
 pub struct Server {
-    child: Child,
-    address: String,
+    pub child: Child,
+    pub address: String,
 }
 
 #[derive(Debug)]
 pub struct Answer {
     pub status: u16,
     head: String,
-    body: String,
+    pub body: String,
 }
 
 impl Server {
@@ -45,7 +45,7 @@ impl Server {
     }
 
     /// HTTP/1.0, whose bodies come unchunked and end with the connection.
-    fn begin(&self, route: &str, headers: &str, body: &str) -> TcpStream {
+    pub fn begin(&self, route: &str, headers: &str, body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
         let length = if headers.contains("length") {
@@ -57,7 +57,7 @@ impl Server {
         stream
     }
 
-    fn send(&self, route: &str, headers: &str, body: &str) -> Answer {
+    pub fn send(&self, route: &str, headers: &str, body: &str) -> Answer {
         let text = std::io::read_to_string(self.begin(route, headers, body)).unwrap();
         let (head, body) = text.split_once("\r\n\r\n").unwrap();
         Answer { status: head[9..12].parse().unwrap(), head: head.into(), body: body.into() }
@@ -67,8 +67,14 @@ impl Server {
         self.send(route, "", &body.to_string())
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn memory_kib(&self, field: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once(field).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
     /// A stream that has begun, and that holds its place until it is dropped.
-    fn hold_a_place(&self) -> TcpStream {
+    pub fn hold_a_place(&self) -> TcpStream {
         let body = json!({"prompt": "a", "max_tokens": 1000, "ignore_eos": true, "stream": true});
         let (mut stream, mut status) = (self.begin(TEXT, "", &body.to_string()), [0; 12]);
         stream.read_exact(&mut status).unwrap();
@@ -100,7 +106,7 @@ impl Answer {
     }
 }
 
-fn short(prompt: &str) -> Value {
+pub fn short(prompt: &str) -> Value {
     json!({"prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": true})
 }
 
@@ -169,7 +175,7 @@ fn limits_answer_while_the_engine_is_busy_and_a_client_that_leaves_frees_its_pla
     let running = server.hold_a_place();
     server.send(TEXT, "content-length: 65537\r\n", "").assert_refused(413, "64");
     server.post(TEXT, short(&"water ".repeat(2000))).assert_refused(400, "context holds 1024");
-    server.send(TEXT, "", "{\"prompt\": ").assert_refused(400, "no JSON object");
+    server.send(TEXT, "", "{\"prompt\": ").assert_refused(400, "not JSON");
     let waiting = server.hold_a_place();
     server.send(TEXT, "", "").assert_refused(429, "2 places");
     assert_eq!(server.send("GET /health", "", "").json()["status"], "ok");
@@ -237,8 +243,7 @@ fn five_hundred_mixed_requests_leave_it_answering_and_its_memory_flat() {
         thread::scope(|scope| {
             numbers.chunks(50).for_each(|part| _ = scope.spawn(|| part.iter().copied().for_each(one)))
         });
-        let status = std::fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
-        status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        server.memory_kib("VmRSS")
     };
     // The first round compiles the pipelines, so it must be as crowded as the second.
     let [warm, after] = [0..500, 500..1000].map(resident_kib);

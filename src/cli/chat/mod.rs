@@ -14,10 +14,10 @@ use super::{
     run::summary,
 };
 use crate::{
-    engine::{Engine, Event, FinishReason, Model, Options, Prompt, Report, Request},
+    engine::{Engine, FinishReason, Model, Options, Prompt, Report, Request, Update},
     error::{Error, Result},
     media::Media,
-    text::{Message, Piece, Reply, ReplyReader},
+    text::{Message, Piece, Reply},
 };
 
 const HELP: &str = "\
@@ -137,7 +137,7 @@ impl Chat {
         let earlier = self.system.iter().map(Message::system).chain(self.turns.iter().cloned());
         let prompt = Prompt::Chat(earlier.chain([message.clone()]).collect());
         let mut reply = Reply::default();
-        let outcome = self.answer(&Request { prompt, ..self.usual.clone() }, &mut reply);
+        let outcome = self.answer(&Request { prompt, parts_reply: true, ..self.usual.clone() }, &mut reply);
         if outcome.is_ok() || reply != Reply::default() {
             self.turns.extend([message, reply.into_message()]);
         }
@@ -160,17 +160,16 @@ impl Chat {
 
     fn answer(&mut self, request: &Request, reply: &mut Reply) -> Result<Report> {
         let prompt = self.engine.add_pictures(request, self.engine.model.encode_text(request)?)?;
-        let mut reader = ReplyReader::new(prompt.opens_thinking, Vec::new());
         let (mut progress, mut printed) = (Progress::new(), Ok(()));
-        let report = self.engine.generate_after(request, prompt, &mut |event| match event {
-            Event::Text(text) if printed.is_ok() => {
-                printed = show(reader.push(text), reply, &mut progress);
+        let report = self.engine.generate_updates(request, prompt, &mut |update| match update {
+            Update::Pieces(pieces) if printed.is_ok() => {
+                printed = show(pieces, reply, &mut progress);
                 INTERRUPT.fetch_or(printed.is_err(), Ordering::Relaxed);
             }
-            other => progress.follow(other),
+            Update::Event(event) => progress.follow(event),
+            _ => {}
         });
         printed?;
-        show(reader.finish(), reply, &mut progress)?;
         progress.print("\n\n")?;
         report
     }
@@ -183,8 +182,8 @@ fn show(pieces: Vec<Piece>, reply: &mut Reply, progress: &mut Progress) -> Resul
             Piece::Content(text) if reply.content.is_empty() && !reply.thinking.is_empty() => {
                 progress.print(&format!("\n\n{text}"))?;
             }
-            Piece::Content(text) => progress.print(text)?,
-            Piece::Call(_) => unreachable!("a chat offers no tools"),
+            Piece::Content(text) | Piece::Calls(_, text) => progress.print(text)?,
+            Piece::Layout(_) => {}
         }
         reply.add(&piece);
     }

@@ -44,8 +44,10 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
     // The first budget lends all that it has, and the last has room for both.
     for budget in [560 * KIB, 720 * KIB, 4096 * KIB] {
         let mut engine = load(&gpu, &folder, &with_vram(budget, &undrafted()));
-        let submit =
-            |engine: &mut Engine, request| engine.submit(request, engine.model.encode(request).unwrap());
+        let submit = |engine: &mut Engine, request| {
+            let text = engine.model.encode_text(request).unwrap();
+            engine.submit(request, engine.add_pictures(request, text).unwrap())
+        };
         let before = engine.generate(&text, |_| {}).unwrap();
         let (running, mut reports) = (submit(&mut engine, &text).unwrap(), [None, None]);
         (0..5).for_each(|_| engine.step(&mut |_, _| {}).unwrap());

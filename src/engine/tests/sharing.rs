@@ -9,7 +9,7 @@ use crate::{
 };
 
 fn together(engine: &mut Engine, requests: &[Request]) -> Vec<Report> {
-    let submit = |request| engine.submit(request, engine.model.encode(request).unwrap()).unwrap();
+    let submit = |request| engine.submit(request, engine.model.encode_text(request).unwrap()).unwrap();
     let (ids, mut reports) = (Vec::from_iter(requests.iter().map(submit)), HashMap::new());
     while engine.jobs.count() > 0 {
         let mut listener = |id, update: Update| {
@@ -101,7 +101,7 @@ fn a_cancelled_request_frees_its_place() {
     let alone = run(&gpu, &folder, &undrafted(), &requests[1]);
     let mut engine = load(&gpu, &folder, &Options { parallel: Some(1), ..undrafted() });
     let endless = Request { max_tokens: None, ..requests[0].clone() };
-    let left = engine.submit(&endless, engine.model.encode(&endless).unwrap()).unwrap();
+    let left = engine.submit(&endless, engine.model.encode_text(&endless).unwrap()).unwrap();
     engine.step(&mut |_, _| {}).unwrap();
     engine.cancel(left);
     assert_eq!(together(&mut engine, &requests[1..2])[0].token_ids, alone.token_ids);

@@ -87,6 +87,7 @@ impl Vision {
             match placeholders.contains(&token).then(|| media.next()).flatten() {
                 None => prompt.ids.push(token),
                 Some(Media::Image(still)) => {
+                    heed()?;
                     let size = prompt.size(&still.name, still.size()?, 1)?;
                     prompt.add(vec![resize(&still.decode()?, size)], false)?;
                 }

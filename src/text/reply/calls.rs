@@ -2,6 +2,19 @@
 
 use serde_json::{Map, Value};
 
+use super::{
+    cursor::{Cursor, Ending, Miss, Parsed},
+    format::Syntax,
+    schema::typed,
+};
+
+const OPENING: &str = "<tool_call>";
+const CLOSING: &str = "</tool_call>";
+const FUNCTION: &str = "<function=";
+const PYTHON_TAG: &str = "<|python_tag|>";
+const BRACKETS: &str = "[TOOL_CALLS]";
+const NEXT_TURN: &str = "<|assistant|>";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolCall {
     pub name: String,
@@ -10,53 +23,174 @@ pub struct ToolCall {
 
 impl ToolCall {
     /// `{"name": ..., "arguments": {...}}` as Qwen writes it, or with Llama 3's `parameters`.
-    pub fn from_json(call: &Value) -> Option<Self> {
-        let arguments = match call.get("arguments").or(call.get("parameters"))? {
-            Value::String(quoted) => serde_json::from_str(quoted).ok()?,
-            other => other.as_object()?.clone(),
-        };
-        Some(Self { name: call["name"].as_str()?.to_owned(), arguments })
-    }
-
-    /// Qwen3.5's `<function=NAME><parameter=KEY>VALUE</parameter></function>`. Its values are
-    /// unquoted, so only the tool's schema can tell the text "7" from the number.
-    pub fn from_xml(text: &str, tools: &[Value]) -> Option<Self> {
-        let inner = text.trim().strip_prefix("<function=")?.strip_suffix("</function>")?;
-        let (name, mut rest) = inner.split_once('>')?;
-        let mut arguments = Map::new();
-        while !rest.trim().is_empty() {
-            let (key, after) = rest.trim_start().strip_prefix("<parameter=")?.split_once('>')?;
-            let (value, after) = after.split_once("</parameter>")?;
-            let value = value.strip_prefix('\n').unwrap_or(value);
-            let schema =
-                find(tools, name).map_or(&Value::Null, |tool| &tool["parameters"]["properties"][key]);
-            arguments.insert(key.to_owned(), typed(value.strip_suffix('\n').unwrap_or(value), schema));
-            rest = after;
+    fn from_json(call: &Value) -> Parsed<Self> {
+        let name = call["name"].as_str().ok_or(Miss::Mismatch)?;
+        match call.get("arguments").or(call.get("parameters")) {
+            Some(Value::String(quoted)) => Self::new(name, serde_json::from_str(quoted).unwrap_or_default()),
+            Some(arguments) => Self::new(name, arguments.clone()),
+            None => Err(Miss::Mismatch),
         }
-        Some(Self { name: name.to_owned(), arguments })
+    }
+
+    fn new(name: &str, arguments: Value) -> Parsed<Self> {
+        let Value::Object(arguments) = arguments else { return Err(Miss::Mismatch) };
+        Ok(Self { name: name.to_owned(), arguments })
     }
 }
 
-/// The function of this name among OpenAI's `tools`.
-pub fn find<'a>(tools: &'a [Value], name: &str) -> Option<&'a Value> {
-    tools.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name)
+/// Where in an answer a call may start.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Place {
+    Anywhere,
+    LineStart,
+    /// Before any content.
+    AnswerStart,
 }
 
-fn typed(text: &str, schema: &Value) -> Value {
-    let value = match text.trim() {
-        // Older templates show earlier calls in Python's spelling, and models follow them.
-        "True" => true.into(),
-        "False" => false.into(),
-        "None" => Value::Null,
-        json => serde_json::from_str(json).unwrap_or_else(|_| text.into()),
+pub struct Found {
+    pub calls: Vec<ToolCall>,
+    /// Its tags leave no doubt that a call was meant, whatever it names.
+    pub is_regular: bool,
+}
+
+/// OpenAI's `tools`.
+#[derive(Default)]
+pub struct Tools(pub Vec<Value>);
+
+impl Tools {
+    fn functions(&self) -> impl Iterator<Item = &Value> {
+        self.0.iter().map(|tool| tool.get("function").unwrap_or(tool))
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Value> {
+        self.functions().find(|function| function["name"] == name)
+    }
+
+    fn argument(&self, tool: &str, key: &str, text: &str) -> (String, Value) {
+        let parameters = self.find(tool).map_or(&Value::Null, |function| &function["parameters"]);
+        (key.to_owned(), typed(text, parameters, key))
+    }
+}
+
+impl Syntax {
+    /// The texts that a call in this syntax starts with.
+    pub(super) fn openings(self, tools: &Tools) -> Vec<(String, Place)> {
+        let anywhere = |text: &str| (text.to_owned(), Place::Anywhere);
+        match self {
+            Self::Tagged => vec![anywhere(OPENING)],
+            Self::Function => vec![anywhere(FUNCTION)],
+            Self::Bare => vec![("{".into(), Place::AnswerStart), anywhere(PYTHON_TAG)],
+            Self::Bracketed => vec![anywhere(BRACKETS)],
+            Self::NamedLine => {
+                let names = tools.functions().filter_map(|function| function["name"].as_str());
+                let names = names.filter(|name| !name.is_empty());
+                names.map(|name| (name.to_owned(), Place::LineStart)).chain([anywhere(NEXT_TURN)]).collect()
+            }
+        }
+    }
+
+    pub(super) fn read(self, text: &mut Cursor, tools: &Tools) -> Parsed<Found> {
+        let irregular = |call| Found { calls: vec![call], is_regular: false };
+        match self {
+            Self::Tagged => tagged(text, tools),
+            Self::Function => {
+                let call = function(text, tools)?;
+                text.accept(CLOSING)?;
+                Ok(irregular(call))
+            }
+            Self::Bare => bare(text).map(irregular),
+            Self::Bracketed => Ok(Found { calls: bracketed(text)?, is_regular: true }),
+            Self::NamedLine => {
+                text.accept(NEXT_TURN)?;
+                let name = text.name()?;
+                let blanks = &text.rest[..text.rest.len() - text.rest.trim_start().len()];
+                let call = ToolCall::new(name, text.json()?)?;
+                if blanks.contains('\n') { Ok(irregular(call)) } else { Err(Miss::Mismatch) }
+            }
+        }
+    }
+}
+
+fn tagged(text: &mut Cursor, tools: &Tools) -> Parsed<Found> {
+    text.expect(OPENING)?;
+    let start = text.rest;
+    let call = if text.sees("{")? {
+        let mut object = text.json()?;
+        // A tool that takes nothing is often called with nothing.
+        if object.as_object().is_some_and(|fields| fields.len() == 1) {
+            object["arguments"] = Map::new().into();
+        }
+        ToolCall::from_json(&object)?
+    } else if text.sees(FUNCTION)? {
+        function(text, tools)?
+    } else {
+        keys_and_values(text, tools)?
     };
-    let is_text = allows(schema, "string") && !(value.is_null() && allows(schema, "null"));
-    if is_text { text.into() } else { value }
+    let body = &start[..start.len() - text.rest.len()];
+    Ok(Found { calls: vec![call], is_regular: text.accept(CLOSING)? && !body.contains(CLOSING) })
 }
 
-fn allows(schema: &Value, kind: &str) -> bool {
-    let listed = |name| schema[name].as_array().into_iter().flatten();
-    schema["type"] == kind
-        || listed("type").any(|one| one == kind)
-        || listed("anyOf").chain(listed("oneOf")).any(|option| allows(option, kind))
+/// Qwen3.5's `<function=NAME><parameter=KEY>VALUE</parameter></function>`.
+fn function(text: &mut Cursor, tools: &Tools) -> Parsed<ToolCall> {
+    const PARAMETER: &str = "<parameter=";
+    const END: &str = "</function>";
+    text.expect(FUNCTION)?;
+    let name = text.name()?;
+    text.expect(">")?;
+    let mut arguments = Map::new();
+    while text.accept(PARAMETER)? {
+        let key = text.until(">")?;
+        let value = text.unquoted("</parameter>", |next| Ok(next.sees(PARAMETER)? || next.sees(END)?))?;
+        let value = value.strip_prefix('\n').unwrap_or(value);
+        arguments.extend([tools.argument(name, key, value.strip_suffix('\n').unwrap_or(value))]);
+    }
+    text.expect(END)?;
+    Ok(ToolCall { name: name.to_owned(), arguments })
+}
+
+/// GLM-4.5's `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`.
+fn keys_and_values(text: &mut Cursor, tools: &Tools) -> Parsed<ToolCall> {
+    const KEY: &str = "<arg_key>";
+    // With no closing tag, a call that a limit cut short would pass for one with fewer arguments.
+    let is_over = |next: Cursor| Ok(next.sees(CLOSING)? || next.is_at_end()? && next.ending == Ending::Whole);
+    let name = text.name()?;
+    let mut arguments = Map::new();
+    while text.accept(KEY)? {
+        let key = text.until("</arg_key>")?;
+        text.expect("<arg_value>")?;
+        let value = text.unquoted("</arg_value>", |next| Ok(next.sees(KEY)? || is_over(next)?))?;
+        arguments.extend([tools.argument(name, key, value)]);
+    }
+    // A lone word between the tags may be prose about them.
+    let is_call = is_over(*text)? && (!arguments.is_empty() || tools.find(name).is_some());
+    if is_call { Ok(ToolCall { name: name.to_owned(), arguments }) } else { Err(Miss::Mismatch) }
+}
+
+/// Llama 3's. An object that prose follows is an example, not a call.
+fn bare(text: &mut Cursor) -> Parsed<ToolCall> {
+    text.accept(PYTHON_TAG)?;
+    let call = ToolCall::from_json(&text.json()?)?;
+    let stands_alone = text.accept(";")? || text.sees("{")? || text.is_at_end()?;
+    if stands_alone { Ok(call) } else { Err(Miss::Mismatch) }
+}
+
+/// Mistral's list, or its newer `NAME[CALL_ID]ID[ARGS]{…}`, in which either token may be missing.
+fn bracketed(text: &mut Cursor) -> Parsed<Vec<ToolCall>> {
+    text.expect(BRACKETS)?;
+    if text.sees("[")? {
+        let list = text.json()?;
+        return list
+            .as_array()
+            .filter(|calls| !calls.is_empty())
+            .ok_or(Miss::Mismatch)?
+            .iter()
+            .map(ToolCall::from_json)
+            .collect();
+    }
+    let name = text.name()?;
+    if text.accept("[CALL_ID]")? {
+        text.name()?;
+    }
+    text.accept("[ARGS]")?;
+    Ok(vec![ToolCall::new(name, text.json()?)?])
 }

@@ -1,243 +1,202 @@
-//! Parts a chat answer into thinking, content and tool calls, as it arrives.
+//! Parts a chat answer into pieces as it arrives, the same way wherever it is cut.
 
 use serde_json::Value;
 
 use super::{
-    Message,
-    tool_call::{self, ToolCall},
+    Piece,
+    calls::{Place, ToolCall, Tools},
+    cursor::{Cursor, Ending, Miss, Parsed},
+    format::{ReplyFormat, Syntax},
 };
 
-const THINK: [&str; 2] = ["<think>", "</think>"];
-const CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Piece {
-    Thinking(String),
-    Content(String),
-    Call(ToolCall),
-}
-
-/// The pieces, joined.
-#[derive(Debug, Default, PartialEq)]
-pub struct Reply {
-    pub thinking: String,
-    pub content: String,
-    pub calls: Vec<ToolCall>,
-}
-
-impl Reply {
-    pub fn add(&mut self, piece: &Piece) {
-        match piece {
-            Piece::Thinking(text) => self.thinking += text,
-            Piece::Content(text) => self.content += text,
-            Piece::Call(call) => self.calls.push(call.clone()),
-        }
-    }
-
-    /// As the conversation's next prompt should hold it.
-    pub fn into_message(self) -> Message {
-        let mut message = Message::assistant(self.content);
-        if !self.thinking.is_empty() {
-            message.fields.insert("reasoning_content".into(), self.thinking.into());
-        }
-        message
-    }
+/// Where the prompt leaves off.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ReplyStart {
+    /// Inside the thinking.
+    pub is_thinking: bool,
+    /// In the middle of an answer that was begun for the model.
+    pub is_continued: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
-    /// Nothing but blanks so far.
+enum Section {
+    /// Nothing but blanks so far, so thinking may yet open.
     Start,
     Thinking,
-    /// The thinking is over, and nothing but blanks has followed.
-    BeforeContent,
     Content,
-    Call,
-    /// Llama 3's calls have no tags, so an answer that opens with a brace is held to its end.
-    Json,
+}
+
+/// What was found at some place, besides text.
+enum Mark {
+    Opens(Section),
+    Calls(Vec<ToolCall>),
 }
 
 pub struct ReplyReader {
-    /// With none, whatever looks like a call is content.
-    tools: Vec<Value>,
-    state: State,
+    format: ReplyFormat,
+    tools: Tools,
+    /// With no tools there are none, and whatever looks like a call is text.
+    openings: Vec<(String, Place, Syntax)>,
+    section: Section,
     held: String,
-    /// Blanks beside a tag are layout, and belong to no piece.
+    /// Where the first character that is held stands.
+    place: Place,
+    /// Blanks beside a tag are layout.
     follows_tag: bool,
-    /// The blanks before the open call, in case that it turns out to be content.
-    before_call: String,
+    /// A model may write a call as it thinks, and then once more.
+    calls_in_thinking: Vec<ToolCall>,
 }
 
 impl ReplyReader {
-    pub fn new(opens_thinking: bool, tools: Vec<Value>) -> Self {
-        let state = if opens_thinking { State::Thinking } else { State::Start };
-        Self { tools, state, held: String::new(), follows_tag: opens_thinking, before_call: String::new() }
+    pub fn new(format: ReplyFormat, start: ReplyStart, tools: Vec<Value>) -> Self {
+        let tools = Tools(tools);
+        let syntaxes = format.calls.iter().filter(|_| !tools.0.is_empty());
+        let openings = syntaxes.flat_map(|&syntax| {
+            syntax.openings(&tools).into_iter().map(move |(text, place)| (text, place, syntax))
+        });
+        let section = match start {
+            ReplyStart { is_thinking: true, .. } => Section::Thinking,
+            ReplyStart { is_continued: true, .. } => Section::Content,
+            _ => Section::Start,
+        };
+        Self {
+            openings: openings.collect(),
+            format,
+            tools,
+            section,
+            held: String::new(),
+            place: if section == Section::Start { Place::AnswerStart } else { Place::Anywhere },
+            follows_tag: start.is_thinking && !start.is_continued,
+            calls_in_thinking: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
         self.held += text;
+        self.read(Ending::More)
+    }
+
+    /// What was held back. A call that is unfinished or malformed is text, so nothing is lost.
+    pub fn finish(&mut self, ending: Ending) -> Vec<Piece> {
+        self.read(ending)
+    }
+
+    /// Gives up the blanks that it holds back, so that something can be put after them. It gives
+    /// nothing at all in the middle of the thinking or of a call.
+    pub fn pause_content(&mut self) -> Option<Vec<Piece>> {
+        (self.section != Section::Thinking && self.held.trim().is_empty()).then(|| self.read(Ending::Cut))
+    }
+
+    fn read(&mut self, ending: Ending) -> Vec<Piece> {
         let mut pieces = Vec::new();
-        while let Some(next) = self.advance(&mut pieces) {
-            self.state = next;
-        }
-        pieces
-    }
-
-    /// What was held back. A call that is unfinished or malformed is content, so nothing is lost.
-    pub fn finish(&mut self) -> Vec<Piece> {
-        let held = std::mem::take(&mut self.held);
-        match self.state {
-            State::Call => vec![Piece::Content(format!("{}{}{held}", self.before_call, CALL[0]))],
-            _ if held.is_empty() => Vec::new(),
-            State::Thinking => vec![Piece::Thinking(held)],
-            State::Json => self.untagged_calls(&held).unwrap_or_else(|| vec![Piece::Content(held)]),
-            _ => vec![Piece::Content(held)],
-        }
-    }
-
-    /// Gives the next state, or nothing if that needs more text.
-    fn advance(&mut self, pieces: &mut Vec<Piece>) -> Option<State> {
-        if self.follows_tag {
-            self.held = self.held.trim_start().to_owned();
-            self.follows_tag = self.held.is_empty();
-        }
-        let start = self.held.trim_start();
-        match self.state {
-            State::Content if self.tools.is_empty() => {
-                pieces
-                    .extend((!self.held.is_empty()).then(|| Piece::Content(std::mem::take(&mut self.held))));
-                None
+        loop {
+            if self.follows_tag {
+                self.release(self.held.len() - self.held.trim_start().len(), Piece::Layout, &mut pieces);
+                self.follows_tag = self.held.is_empty();
             }
-            _ if start.is_empty() => None,
-            State::Start => match start.strip_prefix(THINK[0]) {
-                Some(rest) => {
-                    (self.held, self.follows_tag) = (rest.to_owned(), true);
-                    Some(State::Thinking)
+            let (start, found) = self.next_mark(ending);
+            let text = if self.section == Section::Thinking { Piece::Thinking } else { Piece::Content };
+            let could_be_layout = match found {
+                Err(Miss::Mismatch) => {
+                    ending == Ending::More && (self.section != Section::Content || !self.openings.is_empty())
                 }
-                None => (!THINK[0].starts_with(start)).then_some(State::BeforeContent),
-            },
-            State::Thinking => {
-                self.pass_until(THINK[1], Piece::Thinking, pieces)?;
-                self.follows_tag = true;
-                Some(State::BeforeContent)
-            }
-            State::BeforeContent if start.starts_with('{') && !self.tools.is_empty() => Some(State::Json),
-            State::BeforeContent => Some(State::Content),
-            State::Content => {
-                self.before_call = self.pass_until(CALL[0], Piece::Content, pieces)?;
-                Some(State::Call)
-            }
-            State::Call => {
-                let (body, rest) = self.held.split_once(CALL[1])?;
-                let json = serde_json::from_str(body).ok();
-                let call = json.and_then(|json| ToolCall::from_json(&json));
-                let call = call.or_else(|| ToolCall::from_xml(body, &self.tools));
-                self.follows_tag = call.is_some();
-                let as_written = || Piece::Content([&self.before_call, CALL[0], body, CALL[1]].concat());
-                pieces.push(call.map_or_else(as_written, Piece::Call));
-                self.held = rest.to_owned();
-                Some(State::Content)
-            }
-            State::Json => None,
+                _ => true,
+            };
+            let text_end = if could_be_layout { self.held[..start].trim_end().len() } else { start };
+            self.pass_text(text_end, text, &mut pieces);
+            let Ok((mark, bytes)) = found else { return pieces };
+            self.release(start - text_end, Piece::Layout, &mut pieces);
+            self.pass_mark(mark, bytes, &mut pieces);
         }
     }
 
-    /// Passes text on, but for blanks and a start of `tag` at its end. Once the tag has come, drops it
-    /// and gives the blanks before it.
-    fn pass_until(
-        &mut self,
-        tag: &str,
-        piece: fn(String) -> Piece,
-        pieces: &mut Vec<Piece>,
-    ) -> Option<String> {
-        let found = self.held.find(tag);
-        let begun = || (0..tag.len()).rev().find(|&bytes| self.held.ends_with(&tag[..bytes])).unwrap_or(0);
-        let end = found.unwrap_or_else(|| self.held.len() - begun());
-        let text: String = self.held.drain(..self.held[..end].trim_end().len()).collect();
-        let blanks = end - text.len();
-        pieces.extend((!text.is_empty()).then(|| piece(text)));
-        found.map(|_| self.held.drain(..blanks + tag.len()).take_while(|c| c.is_whitespace()).collect())
+    fn release(&mut self, bytes: usize, piece: impl FnOnce(String) -> Piece, pieces: &mut Vec<Piece>) {
+        if bytes > 0 {
+            pieces.push(piece(self.held.drain(..bytes).collect()));
+        }
     }
 
-    /// One object after another, with or without semicolons, each of which names a known tool.
-    fn untagged_calls(&self, mut text: &str) -> Option<Vec<Piece>> {
-        let mut calls = Vec::new();
-        while !text.is_empty() {
-            let mut values = serde_json::Deserializer::from_str(text).into_iter();
-            let call = ToolCall::from_json(&values.next()?.ok()?)?;
-            tool_call::find(&self.tools, &call.name)?;
-            calls.push(Piece::Call(call));
-            text = text[values.byte_offset()..].trim_start_matches(|c: char| c == ';' || c.is_whitespace());
+    fn pass_text(&mut self, bytes: usize, piece: fn(String) -> Piece, pieces: &mut Vec<Piece>) {
+        let text = &self.held[..bytes];
+        self.place = text.chars().fold(self.place, place_after);
+        if self.section == Section::Start && !text.trim().is_empty() {
+            self.section = Section::Content;
         }
-        Some(calls)
+        self.release(bytes, piece, pieces);
+    }
+
+    fn pass_mark(&mut self, mark: Mark, bytes: usize, pieces: &mut Vec<Piece>) {
+        match mark {
+            Mark::Opens(section) => {
+                self.section = section;
+                self.release(bytes, Piece::Layout, pieces);
+            }
+            Mark::Calls(mut calls) => {
+                if self.section == Section::Thinking {
+                    self.calls_in_thinking.extend_from_slice(&calls);
+                } else {
+                    self.section = Section::Content;
+                    calls.retain(|call| !self.calls_in_thinking.contains(call));
+                }
+                self.release(bytes, |text| Piece::Calls(calls, text), pieces);
+            }
+        }
+        self.follows_tag = true;
+        self.place = Place::AnswerStart;
+    }
+
+    /// The first place at which a mark starts or yet may, and the mark with its length.
+    fn next_mark(&self, ending: Ending) -> (usize, Parsed<(Mark, usize)>) {
+        let mut place = self.place;
+        for (start, character) in self.held.char_indices() {
+            if !character.is_whitespace() {
+                let mut text = Cursor { rest: &self.held[start..], ending };
+                match self.mark_at(&mut text, place) {
+                    Err(Miss::Mismatch) => {}
+                    found => {
+                        return (start, found.map(|mark| (mark, self.held.len() - start - text.rest.len())));
+                    }
+                }
+            }
+            place = place_after(place, character);
+        }
+        (self.held.len(), Err(Miss::Mismatch))
+    }
+
+    fn mark_at(&self, text: &mut Cursor, place: Place) -> Parsed<Mark> {
+        let [opening, closing] = self.format.thinking;
+        let is_thinking = self.section == Section::Thinking;
+        if self.section == Section::Start && place == Place::AnswerStart && text.accept(opening)? {
+            return Ok(Mark::Opens(Section::Thinking));
+        }
+        if is_thinking && text.accept(closing)? {
+            return Ok(Mark::Opens(Section::Content));
+        }
+        // Thinking is full of names and JSON, so only tags count there.
+        let place = if is_thinking { Place::Anywhere } else { place };
+        for (opening, least_place, syntax) in &self.openings {
+            if place < *least_place || !text.sees(opening)? {
+                continue;
+            }
+            let mut after = *text;
+            let found = match syntax.read(&mut after, &self.tools) {
+                Err(Miss::Mismatch) => continue,
+                other => other?,
+            };
+            let is_offered = found.calls.iter().all(|call| self.tools.find(&call.name).is_some());
+            if is_offered || found.is_regular && !is_thinking {
+                *text = after;
+                return Ok(Mark::Calls(found.calls));
+            }
+        }
+        Err(Miss::Mismatch)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    /// The reply, which must be the same however the text is cut.
-    fn read(text: &str, opens_thinking: bool, has_tools: bool) -> (String, String, Value) {
-        let properties =
-            json!({"zip": {"type": "string"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}});
-        let tool = json!({"function": {"name": "level", "parameters": {"properties": properties}}});
-        let [whole, rest @ ..] = [usize::MAX, 1, 2, 7].map(|length| {
-            let mut reader =
-                ReplyReader::new(opens_thinking, Vec::from_iter(has_tools.then(|| tool.clone())));
-            let mut reply = Reply::default();
-            for part in Vec::from_iter(text.chars()).chunks(length) {
-                reader.push(&String::from_iter(part)).iter().for_each(|piece| reply.add(piece));
-            }
-            reader.finish().iter().for_each(|piece| reply.add(piece));
-            reply
-        });
-        assert!(rest.iter().all(|cut| *cut == whole), "{whole:?} but {rest:?}");
-        let calls = whole.calls.into_iter().map(|call| json!([call.name, call.arguments])).collect();
-        (whole.thinking, whole.content, calls)
-    }
-
-    #[test]
-    fn thinking_is_parted_from_content() {
-        let parts = |thinking: &str, content: &str| (thinking.into(), content.into(), json!([]));
-        assert_eq!(read("\n<think>\na < 水\n</think>\n\nb \n", false, false), parts("a < 水", "b \n"));
-        assert_eq!(read("a\n</think>\n\nb</think>", true, true), parts("a", "b</think>"));
-        assert_eq!(read("cut off </thi", true, false), parts("cut off </thi", ""));
-    }
-
-    #[test]
-    fn what_is_no_call_stays_as_it_was_written() {
-        for text in [
-            " <thin ice> <think>a</think> ",
-            "a \n<tool_call>{\"name\": 1}</tool_call> b",
-            "a\n<tool_call>\n{\"name\": \"level\"",
-            "{\"name\": \"Ada\", \"parameters\": {}}",
-            "{ no JSON",
-            "  ",
-        ] {
-            assert_eq!(read(text, false, true), (String::new(), text.into(), json!([])));
-        }
-        let call = "<tool_call>{\"name\": \"level\", \"arguments\": {}}</tool_call>";
-        assert_eq!(read(call, false, false).1, call);
-    }
-
-    #[test]
-    fn each_form_of_call_is_read() {
-        let qwen = "<tool_call>\n{\"name\": \"level\", \"arguments\": {\"zip\": \"07\"}}\n</tool_call>";
-        let twice = json!([["level", {"zip": "07"}], ["level", {"zip": "07"}]]);
-        assert_eq!(
-            read(&format!("Wait.\n{qwen}\n{qwen}\n"), false, true),
-            ("".into(), "Wait.".into(), twice.clone())
-        );
-        let llama = "{\"name\": \"level\", \"parameters\": {\"zip\": \"07\"}}";
-        assert_eq!(read(&format!("{llama}; {llama}"), false, true), ("".into(), "".into(), twice));
-
-        let values = [("zip", "7"), ("note", "null"), ("days", "7"), ("tide", "True"), ("text", " a\n\nb")];
-        let body = values.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).concat();
-        let xml = format!("hm</think>\n\n<tool_call>\n<function=level>\n{body}</function>\n</tool_call>");
-        let arguments = json!({"zip": "7", "note": null, "days": 7, "tide": true, "text": " a\n\nb"});
-        assert_eq!(read(&xml, true, true), ("hm".into(), "".into(), json!([["level", arguments]])));
+fn place_after(place: Place, character: char) -> Place {
+    match character {
+        '\n' if place == Place::Anywhere => Place::LineStart,
+        _ if character.is_whitespace() => place,
+        _ => Place::Anywhere,
     }
 }

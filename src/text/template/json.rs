@@ -5,10 +5,8 @@ use minijinja::{
     value::{Kwargs, ValueKind},
 };
 
-use super::invalid;
+use super::{MAX_DEPTH, invalid};
 
-/// A namespace can hold itself.
-const MAX_DEPTH: usize = 100;
 const MAX_INDENT: usize = 100;
 
 pub fn tojson(

@@ -2,50 +2,72 @@
 
 mod json;
 mod python;
+mod sources;
 
-use std::{collections::HashSet, path::Path};
+use std::collections::HashSet;
 
-use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
+use minijinja::{
+    Environment, ErrorKind, State,
+    syntax::SyntaxConfig,
+    value::{Serde, ValueKind},
+};
 use serde_json::{Value, json};
 
 pub use python::is_blank;
+pub use sources::{default_source, tool_use_source};
 
-use super::{Message, Variables, message::conversation};
+use super::{Message, Variables};
 use crate::error::{Error, Result};
-use crate::small_file;
 
 const NAME: &str = "template";
 
-/// Bounds a hostile template's time and memory: a unit is one instruction, or 64 bytes made.
-const FUEL: u64 = 10_000_000;
+/// Fuel bounds a hostile template's time and memory: a unit is one instruction, or 64 bytes made.
+/// A template gets the least, and more for what it is given.
+const LEAST_FUEL: u64 = 1_000_000;
+const FUEL_FOR_A_VALUE: u64 = 4000;
+const MOST_FUEL: u64 = 10_000_000;
+/// Of a value that is printed. A namespace can hold itself.
+const MAX_DEPTH: usize = 100;
 
 /// Renders a template that belongs to no model, so `variables` must hold any `bos_token` it reads.
 pub fn render_template(source: &str, messages: &[Message], variables: &Variables) -> Result<String> {
-    Template::new(source)?.render(conversation(messages, variables))
+    let mut all = variables.clone();
+    all.insert("messages".into(), messages.iter().map(|message| message.for_template(true)).collect());
+    Template::new(source)?.render(all)
 }
 
-/// A folder's chat template, from the first place that has one. `configured` is tokenizer_config.json's.
-pub fn find_source(folder: &Path, configured: Option<&Value>) -> Result<Option<String>> {
-    let path = folder.join("chat_template.jinja");
-    if let Some(bytes) = small_file::read(&path)? {
-        return String::from_utf8(bytes).map(Some).map_err(small_file::damaged(&path));
-    }
-    let entry = match configured {
-        Some(entry) => entry.clone(),
-        None => small_file::read_object(&folder.join("chat_template.json"))?.remove("chat_template").into(),
-    };
-    let source = match &entry {
-        Value::Null => return Ok(None),
-        Value::Array(named) => named.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
-        Value::Object(named) => named.get("default"),
-        single => Some(single),
-    };
-    match source.and_then(Value::as_str) {
-        Some(source) => Ok(Some(source.to_owned())),
-        None => {
-            Err(Error::Template("`chat_template` is no text, nor a list with one named \"default\"".into()))
+/// As a template's `tojson` writes it.
+pub fn to_json(value: &Value) -> Result<String> {
+    Template::new("{{ value | tojson }}")?.render(Variables::from_iter([("value".into(), value.clone())]))
+}
+
+fn fuel_for(value: &Value) -> u64 {
+    FUEL_FOR_A_VALUE
+        + match value {
+            Value::String(text) => text.len() as u64 / 4,
+            Value::Array(items) => items.iter().map(fuel_for).sum(),
+            Value::Object(fields) => fields.values().map(fuel_for).sum(),
+            _ => 0,
         }
+}
+
+/// minijinja prints a value with no limit on its depth or its items, so they are walked first.
+fn check_printable(state: &State, value: &minijinja::Value, depth: usize) -> Result<(), minijinja::Error> {
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
+        return Ok(());
     }
+    if depth == MAX_DEPTH {
+        return Err(invalid("a value is nested too deeply, or holds itself"));
+    }
+    value.try_iter()?.try_for_each(|item| {
+        state.consume_fuel(1)?;
+        let inner = if value.kind() == ValueKind::Map { value.get_item(&item)? } else { item };
+        check_printable(state, &inner, depth + 1)
+    })
+}
+
+fn printed(state: &State, value: &minijinja::Value) -> Result<String, minijinja::Error> {
+    check_printable(state, value, 0).map(|()| value.to_string())
 }
 
 /// A compiled chat template.
@@ -59,7 +81,11 @@ impl Template {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(explain)?);
-        environment.set_fuel(Some(FUEL));
+        environment.set_formatter(|output, state, value| {
+            check_printable(state, value, 0)?;
+            minijinja::escape_formatter(output, state, value)
+        });
+        environment.add_filter("string", printed);
         environment.add_filter("tojson", json::tojson);
         environment.add_function("raise_exception", raise_exception);
         python::install(&mut environment);
@@ -75,15 +101,19 @@ impl Template {
         self.variables.contains(variable)
     }
 
+    /// False only for a variable that it cannot possibly read.
+    pub fn mentions(&self, variable: &str) -> bool {
+        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains(variable))
+    }
+
     pub fn render(&self, variables: Variables) -> Result<String> {
         let defaults =
             [("tools", Value::Null), ("documents", Value::Null), ("add_generation_prompt", json!(true))];
         let mut context: Variables = defaults.into_iter().map(|(name, value)| (name.into(), value)).collect();
         context.extend(variables);
-        self.environment
-            .get_template(NAME)
-            .and_then(|template| template.render(Serde(&context)))
-            .map_err(explain)
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some((LEAST_FUEL + context.values().map(fuel_for).sum::<u64>()).min(MOST_FUEL)));
+        environment.get_template(NAME).and_then(|template| template.render(Serde(&context))).map_err(explain)
     }
 }
 
@@ -104,8 +134,8 @@ fn without_generation_tags(source: &str) -> String {
 #[error("{0}")]
 struct Raised(String);
 
-fn raise_exception(message: minijinja::Value) -> Result<String, minijinja::Error> {
-    Err(invalid("exception").with_source(Raised(message.to_string())))
+fn raise_exception(state: &State, message: &minijinja::Value) -> Result<String, minijinja::Error> {
+    Err(invalid("exception").with_source(Raised(printed(state, message)?)))
 }
 
 fn invalid(problem: impl Into<String>) -> minijinja::Error {

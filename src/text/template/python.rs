@@ -5,7 +5,7 @@ use minijinja::{
     value::{ValueKind, from_args},
 };
 
-use super::invalid;
+use super::{invalid, printed};
 
 pub fn install(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);
@@ -13,8 +13,8 @@ pub fn install(environment: &mut Environment<'_>) {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
             .map_err(|cause| invalid(cause.to_string()))
     });
-    environment.add_filter("trim", |value: &Value, characters: Option<&str>| {
-        value.to_string().trim_matches(stripped(characters)).to_owned()
+    environment.add_filter("trim", |state: &State, value: &Value, characters: Option<&str>| {
+        printed(state, value).map(|text| text.trim_matches(stripped(characters)).to_owned())
     });
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);

@@ -1,0 +1,48 @@
+//! Tells one model's weights from another's, and notices when their files change.
+
+use crate::{
+    checkpoint::{FileReader, Span, Tensors},
+    error::Result,
+    random::mix,
+};
+
+const MAX_SAMPLES: usize = 512;
+const SAMPLE_BYTES: u64 = 64;
+
+#[derive(Default)]
+pub struct Identity {
+    /// The starts of some tensors, spread evenly over the files.
+    samples: Vec<Span>,
+    /// A byte of each file.
+    files: Vec<Span>,
+}
+
+impl Identity {
+    pub fn of(tensors: &Tensors) -> Self {
+        let mut spans =
+            Vec::from_iter(tensors.iter().map(|tensor| &tensor.span).filter(|span| span.bytes > 0));
+        spans.sort_by_key(|span| (span.source.path().file_name(), span.offset));
+        let samples = spans.iter().step_by(spans.len().div_ceil(MAX_SAMPLES).max(1));
+        let samples = samples.map(|span| span.slice(0..span.bytes.min(SAMPLE_BYTES))).collect();
+        spans.dedup_by_key(|span| span.source.path().to_owned());
+        Self { samples, files: spans.iter().map(|span| span.slice(0..1)).collect() }
+    }
+
+    /// The same wherever the files lie, and different for a fine-tune or another quantization. It is
+    /// stored with a batch's results, so its definition can never change.
+    pub fn digest(&self) -> Result<String> {
+        let mut files = FileReader::default();
+        let mut hash: u64 = 1;
+        for sample in &self.samples {
+            hash =
+                files.read_all(sample)?.iter().fold(hash, |hash, &byte| mix(hash.wrapping_add(byte.into())));
+        }
+        Ok(format!("{hash:016x}"))
+    }
+
+    /// Fails if a file is gone, or has changed since its header was read.
+    pub fn check_files(&self) -> Result<()> {
+        let mut files = FileReader::default();
+        self.files.iter().try_for_each(|byte| files.read_all(byte).map(drop))
+    }
+}

@@ -1,0 +1,213 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::random::Random;
+
+const QWEN: &str = "<tool_call>";
+const MISTRAL: &str = "[TOOL_CALLS]";
+const GLM: &str = "[gMASK]";
+const CALL: &str = r#"{"name": "level", "arguments": {"zip": "07"}}"#;
+const FUNCTION: &str = "<function=level>\n<parameter=zip>\n07\n</parameter>\n</function>";
+
+fn tools() -> Vec<Value> {
+    let properties = json!({
+        "zip": {"type": "string"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "gate": {"$ref": "#/$defs/Gate"},
+        "gates": {"allOf": [{"$ref": "#/$defs/Loop"}]},
+        "count": {"enum": [7, 8]},
+    });
+    let definitions =
+        json!({"Gate": {"enum": ["7", "8"]}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"const": "1"}]}});
+    vec![
+        json!({"function": {"name": "level", "parameters": {"properties": properties, "$defs": definitions}}}),
+    ]
+}
+
+struct Reading {
+    /// Something that the family's template has in it.
+    template: &'static str,
+    start: ReplyStart,
+    tools: Vec<Value>,
+    ending: Ending,
+}
+
+impl Reading {
+    fn of(template: &'static str) -> Self {
+        Self { template, start: ReplyStart::default(), tools: tools(), ending: Ending::Whole }
+    }
+
+    fn in_thinking(self) -> Self {
+        Self { start: ReplyStart { is_thinking: true, is_continued: false }, ..self }
+    }
+
+    fn cut(&self, text: &str, mut next_length: impl FnMut() -> usize) -> Reply {
+        let mut reader = ReplyReader::new(ReplyFormat::of(self.template), self.start, self.tools.clone());
+        let mut characters = text.chars().peekable();
+        let mut pieces = Vec::new();
+        while characters.peek().is_some() {
+            pieces.extend(reader.push(&String::from_iter(characters.by_ref().take(next_length()))));
+        }
+        pieces.extend(reader.finish(self.ending));
+        assert_eq!(String::from_iter(pieces.iter().map(Piece::text)), text, "no text is lost");
+        let mut reply = Reply::default();
+        pieces.iter().for_each(|piece| reply.add(piece));
+        reply
+    }
+
+    /// The thinking, the content and the calls, which must be the same however the text is cut.
+    #[track_caller]
+    fn read(&self, text: &str) -> Value {
+        let whole = self.cut(text, || usize::MAX);
+        let mut random = Random::new(text.len() as u64);
+        assert_eq!(self.cut(text, || 1), whole, "{text:?}");
+        assert_eq!(self.cut(text, || 1 + random.below(9) as usize), whole, "{text:?}");
+        let calls = Value::from_iter(whole.calls.into_iter().map(|call| json!([call.name, call.arguments])));
+        json!([whole.thinking, whole.content, calls])
+    }
+}
+
+fn calls(count: usize) -> Value {
+    vec![json!(["level", {"zip": "07"}]); count].into()
+}
+
+#[test]
+fn thinking_is_parted_from_content() {
+    let plain = Reading { tools: Vec::new(), ..Reading::of(QWEN) };
+    assert_eq!(plain.read("\n<think>\na < 水\n</think>\n\nb \n"), json!(["a < 水", "b \n", []]));
+    let opened = Reading::of(QWEN).in_thinking();
+    assert_eq!(opened.read("a\n</think>\n\nb</think>"), json!(["a", "b</think>", []]));
+    assert_eq!(opened.read("cut off </thi"), json!(["cut off </thi", "", []]));
+    assert_eq!(Reading::of("[THINK]").read("[THINK]a[/THINK]b"), json!(["a", "b", []]));
+    let continued =
+        |is_thinking| Reading { start: ReplyStart { is_thinking, is_continued: true }, ..Reading::of(QWEN) };
+    assert_eq!(continued(true).read(" on</think> b"), json!([" on", "b", []]));
+    assert_eq!(continued(false).read(" <think>a"), json!(["", " <think>a", []]));
+}
+
+#[test]
+fn what_is_no_call_stays_as_it_was_written() {
+    let unknown = |text: &str| text.replace("level", "other");
+    for (template, text) in [
+        (QWEN, " <thin ice> <think>a</think> ".into()),
+        (QWEN, "a \n<tool_call>{\"name\": 1}</tool_call> b".into()),
+        (QWEN, "a\n<tool_call>\n{\"name\": \"level\"".into()),
+        (QWEN, "{\"name\": \"Ada\", \"parameters\": {}}".into()),
+        (QWEN, format!("{CALL} is how a call looks")),
+        (QWEN, format!("Write {CALL}")),
+        (QWEN, "{ no JSON".into()),
+        (QWEN, "  ".into()),
+        (QWEN, "put it in <tool_call>tags</tool_call>".into()),
+        (QWEN, unknown(FUNCTION)),
+        (QWEN, unknown(&format!("<tool_call>{CALL}"))),
+        (QWEN, format!("[TOOL_CALLS][{CALL}]")),
+        (MISTRAL, "[TOOL_CALLS][]".into()),
+        (GLM, "\nThe level\n{\"zip\": \"07\"}".into()),
+        (GLM, "\nlevel {\"zip\": \"07\"}\nlevels\n{}".into()),
+    ] {
+        assert_eq!(Reading::of(template).read(&text), json!(["", text, []]));
+    }
+    let call = format!("<tool_call>{CALL}</tool_call>");
+    assert_eq!(Reading { tools: Vec::new(), ..Reading::of(QWEN) }.read(&call), json!(["", call, []]));
+    let cut_short = "<tool_call>level\n<arg_key>zip</arg_key>\n<arg_value>07</arg_value>\n";
+    assert_eq!(
+        Reading { ending: Ending::Cut, ..Reading::of(QWEN) }.read(cut_short),
+        json!(["", cut_short, []])
+    );
+    assert_eq!(Reading::of(QWEN).read(cut_short), json!(["", "", calls(1)]));
+}
+
+#[test]
+fn each_family_s_calls_are_read() {
+    let arguments = r#"{"zip": "07"}"#;
+    let llama = CALL.replace("arguments", "parameters");
+    let keyed = "<tool_call>level\n<arg_key>zip</arg_key>\n<arg_value>07</arg_value>\n</tool_call>";
+    for (template, text, content) in [
+        (QWEN, format!("Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>\n"), "Wait."),
+        (QWEN, format!("<tool_call>\n{FUNCTION}\n</tool_call>\n{keyed}"), ""),
+        (QWEN, format!("{llama}; {llama}"), ""),
+        (QWEN, format!("Wait.<|python_tag|>{llama}\n{llama}"), "Wait."),
+        (MISTRAL, format!("[TOOL_CALLS] [{CALL}, {CALL}]"), ""),
+        (MISTRAL, format!("Wait.[TOOL_CALLS]level{arguments}[TOOL_CALLS]level[ARGS]{arguments}"), "Wait."),
+        (MISTRAL, format!("[TOOL_CALLS]level[CALL_ID]a1b2c3d4e[ARGS]{arguments}").repeat(2), ""),
+        (GLM, format!("level\n{arguments}<|assistant|>level\n{arguments}"), ""),
+        (GLM, format!("Wait.\nlevel\n{arguments}\nlevel \n{arguments}"), "Wait."),
+    ] {
+        assert_eq!(Reading::of(template).read(&text), json!(["", content, calls(2)]), "{text}");
+    }
+    let unknown = Reading::of(QWEN).read("<tool_call>{\"name\": \"other\"}</tool_call>");
+    assert_eq!(unknown, json!(["", "", [["other", {}]]]), "the client can tell the model so");
+}
+
+#[test]
+fn a_call_with_a_tag_missing_or_misplaced_counts_if_it_names_an_offered_tool() {
+    let reading = Reading::of(QWEN);
+    for text in [
+        FUNCTION.into(),
+        format!("{FUNCTION}\n</tool_call>"),
+        format!("<tool_call>\n{FUNCTION}"),
+        format!("<tool_call>{CALL}\n"),
+    ] {
+        assert_eq!(reading.read(&text), json!(["", "", calls(1)]), "{text}");
+    }
+    let tags = "a</tool_call></parameter></arg_value>b";
+    for body in [CALL, FUNCTION, "level<arg_key>zip</arg_key><arg_value>07</arg_value>"] {
+        let text = format!("<tool_call>{}</tool_call>", body.replace("07", tags));
+        assert_eq!(reading.read(&text), json!(["", "", [["level", {"zip": tags}]]]));
+    }
+    let reading = reading.in_thinking();
+    let call = format!("<tool_call>{CALL}</tool_call>");
+    assert_eq!(reading.read(&format!("hm\n{call}")), json!(["hm", "", calls(1)]));
+    assert_eq!(
+        reading.read(&format!("hm\n{call}\n</think>\n{call}")),
+        json!(["hm", "", calls(1)]),
+        "once is enough"
+    );
+    let unknown = call.replace("level", "other");
+    assert_eq!(reading.read(&format!("{unknown}</think>b")), json!([unknown, "b", []]));
+}
+
+#[test]
+fn unquoted_arguments_get_the_types_of_their_schemas() {
+    let values = [
+        ("zip", "7", json!("7")),
+        ("note", "null", json!(null)),
+        ("gate", "7", json!("7")),
+        ("gates", "1", json!("1")),
+        ("count", "7", json!(7)),
+        ("days", "7", json!(7)),
+        ("tide", "True", json!(true)),
+        ("text", " a\n\nb", json!(" a\n\nb")),
+    ];
+    let body = String::from_iter(
+        values.iter().map(|(key, text, _)| format!("<parameter={key}>\n{text}\n</parameter>\n")),
+    );
+    let arguments = Value::from_iter(values.map(|(key, _, value)| (key, value)));
+    let text = format!("<tool_call>\n<function=level>\n{body}</function>\n</tool_call>");
+    assert_eq!(Reading::of(QWEN).read(&text), json!(["", "", [["level", arguments]]]));
+}
+
+#[test]
+fn any_reply_parses_the_same_wherever_it_is_cut_and_loses_no_text() {
+    #[rustfmt::skip]
+    let fragments = [
+        "<think>", "</think>", "<tool_call>", "</tool_call>", CALL, FUNCTION, "<function=level>", "</function>",
+        "<parameter=zip>", "</parameter>", "<arg_key>zip</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]",
+        "[ARGS]", "[CALL_ID]", "<|assistant|>", "<|python_tag|>", "level", "level\n", r#"{"zip": -1.5e3, "a": "\ud83d\ude00"}"#,
+        "{", "}", "[", "]", "\"", ";", "<", "\n", "\n\n", " ", "水", "words",
+    ];
+    let mut with_calls = 0;
+    for seed in 0..6000 {
+        let mut random = Random::new(seed);
+        let mut pick = |count: usize| random.below(count as u32) as usize;
+        let reading = Reading {
+            start: ReplyStart { is_thinking: pick(4) == 0, is_continued: pick(8) == 0 },
+            tools: if pick(8) == 0 { Vec::new() } else { tools() },
+            ending: [Ending::Cut, Ending::Whole][pick(2)],
+            template: [QWEN, QWEN, MISTRAL, GLM][pick(4)],
+        };
+        let text = String::from_iter((0..pick(12)).map(|_| fragments[pick(fragments.len())]));
+        with_calls += usize::from(reading.read(&text)[2] != json!([]));
+    }
+    assert!(with_calls > 300, "{with_calls}");
+}
