@@ -4,6 +4,7 @@ mod bitsandbytes;
 mod config;
 mod fp8;
 pub mod hub;
+mod lock;
 mod matrix;
 mod reader;
 mod tensors;
@@ -11,6 +12,7 @@ mod tile;
 
 pub use config::Config;
 pub use fp8::{Fp8Scales, MIN_FP8_BLOCK_COLS};
+pub use lock::wait_for_lock;
 pub use matrix::{Blocks, Encoding, Float, Format, Matrix};
 pub use reader::{Caching, FileReader, Source, Span, read_blocks_directly};
 pub use tensors::{Tensor, Tensors};

@@ -11,17 +11,17 @@ use std::{
 use safetensors::{Dtype, tensor::Metadata};
 
 use super::{
-    hub::{Repository, shard_names, shards_with},
+    hub::{Index, Repository, shard_names, shards_with},
     reader::{Source, Span},
 };
 use crate::{
     error::{Error, Result},
     size::Size,
+    small_file::REMEDY,
 };
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const REMEDY: &str = "delete it and download it again";
 
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -46,9 +46,9 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    /// Reads the headers in a folder. If it has an index, only the files that it names count.
+    /// Reads the headers in a folder. If it has an index that is not stale, only the files that it names count.
     pub fn open(folder: &Path) -> Result<Self> {
-        Self::gather(folder, "", |_| Ok(None))
+        Self::gather(folder, shard_names(folder)?, "", |_| Ok(None))
     }
 
     /// Like `open`, but asks the hub for the headers of files that are not downloaded.
@@ -58,15 +58,15 @@ impl Tensors {
 
     /// Looks only at the files that hold tensors whose names start so.
     pub fn survey_part(repository: &Repository, prefix: &str) -> Result<Self> {
-        Self::gather(repository.folder(), prefix, |file| repository.weight_header(file))
+        Self::gather(repository.folder(), repository.index()?, prefix, |file| repository.weight_header(file))
     }
 
     fn gather(
         folder: &Path,
+        index: Option<Index>,
         prefix: &str,
         remote: impl Fn(&str) -> Result<Option<(Vec<u8>, u64)>> + Sync,
     ) -> Result<Self> {
-        let index = shard_names(folder)?;
         let files = shards_with(index.as_ref(), prefix);
         let mut tensors = Self { folder: folder.to_owned(), by_name: BTreeMap::new(), headers_only: false };
         // Each remote header costs a few round trips.

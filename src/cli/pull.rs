@@ -7,6 +7,9 @@ use crate::checkpoint::{Tensors, hub::Repository};
 pub struct Args {
     /// A Hugging Face id
     model: String,
+    /// Check the cached files against the hub's digests, and replace damaged ones
+    #[arg(long)]
+    verify: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -16,6 +19,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Outcome {
     let repository = Repository::locate(&args.model, &args.hub.options().hub())?;
+    if args.verify {
+        repository.verify()?;
+    }
     repository.download_weights()?;
     let folder = repository.folder();
     let bytes: u64 = Tensors::open(folder)?.iter().map(|tensor| tensor.span.bytes).sum();

@@ -75,7 +75,7 @@ impl Cache {
     ) -> Result<()> {
         let (blob, link) = (self.blobs().join(etag), self.snapshot(commit).join(name));
         create_parent(&link)?;
-        if link.is_symlink() {
+        if link.symlink_metadata().is_ok() {
             fs::remove_file(&link).map_err(Error::io("replace", &link))?;
         }
         let target: PathBuf = name.split('/').map(|_| "..").chain(["..", "blobs", etag]).collect();

@@ -4,7 +4,11 @@
 //! interrupted, locks other files than Python does, and sends the token on to the download host.
 //! Version 1.0 does not resume.
 
-use std::{io::Read, time::Duration};
+use std::{
+    io::Read,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use serde::Deserialize;
 use ureq::{
@@ -12,36 +16,14 @@ use ureq::{
     http::{HeaderValue, Method, Request, Response, Uri, header},
 };
 
-use super::settings::Settings;
+use super::{
+    refusal::{self, Failure, text},
+    settings::Settings,
+};
 use crate::error::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Why a request failed.
-pub enum Failure {
-    /// The network or the server faltered, so another try may work.
-    Passing(String),
-    Final(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Passing(cause) => Self::Hub(format!(
-                "{cause}; check the connection (and HF_ENDPOINT or HTTPS_PROXY, if set) and run this again: \
-                 downloads resume where they stopped"
-            )),
-            Failure::Final(error) => error,
-        }
-    }
-}
 
 /// A repository at one commit.
 pub struct Listing {
@@ -54,11 +36,13 @@ pub struct RemoteFile {
     pub name: String,
     /// The hash of its content, which names it in the cache.
     pub etag: String,
-    pub bytes: u64,
+    /// A mirror that answers in chunks may not say.
+    pub bytes: Option<u64>,
 }
 
 pub struct Client {
     agent: Agent,
+    is_token_refused: AtomicBool,
     pub settings: Settings,
     pub id: String,
 }
@@ -69,7 +53,6 @@ impl Client {
             .user_agent(concat!("sluice/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
-            .proxy(settings.proxy.clone())
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT));
         #[cfg(feature = "https")]
@@ -83,7 +66,7 @@ impl Client {
                 .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
                 .build(),
         );
-        Self { agent: config.build().into(), settings, id: id.to_owned() }
+        Self { agent: config.build().into(), is_token_refused: false.into(), settings, id: id.to_owned() }
     }
 
     pub fn list(&self, revision: &str) -> Result<Listing, Failure> {
@@ -114,28 +97,33 @@ impl Client {
         let etag = etag
             .filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
         let bytes = either("x-linked-size", "content-length").and_then(|bytes| bytes.parse().ok());
-        let (etag, bytes) =
-            etag.zip(bytes).ok_or_else(|| self.nonsense(&format!("hash and size of {name}")))?;
+        let etag = etag.ok_or_else(|| self.nonsense(&format!("hash of {name}")))?;
         Ok(RemoteFile { name: name.to_owned(), etag: etag.to_owned(), bytes })
     }
 
-    /// A file's bytes in a range that is not empty, and the whole file's length.
+    /// A file's bytes in a range that is not empty, and the whole file's length if the reply gives it.
+    /// A range that ends at `u64::MAX` is the rest of the file, which may be nothing.
     pub fn open(
         &self,
         commit: &str,
         name: &str,
         range: std::ops::Range<u64>,
-    ) -> Result<(impl Read + use<>, u64), Failure> {
-        let wanted = format!("bytes={}-{}", range.start, range.end - 1);
+    ) -> Result<(impl Read + use<>, Option<u64>), Failure> {
+        let is_open = range.end == u64::MAX;
+        let last = if is_open { String::new() } else { (range.end - 1).to_string() };
+        let wanted = format!("bytes={}-{last}", range.start);
         let response = self.send(Method::GET, &self.file_path(commit, name), Some(&wanted))?;
+        if is_open && response.status() == 416 {
+            return Ok((response.into_body().into_reader().take(0), None));
+        }
         let response = self.check(response, Some(name))?;
         let extent = if response.status() == 206 {
             text(&response, "content-range").and_then(|extent| {
                 let (start, rest) = extent.strip_prefix("bytes ")?.split_once('-')?;
-                Some((start.parse().ok()?, rest.split_once('/')?.1.parse().ok()?))
+                Some((start.parse().ok()?, rest.split_once('/')?.1.parse().ok()))
             })
         } else {
-            response.body().content_length().map(|bytes| (0, bytes))
+            Some((0, response.body().content_length()))
         };
         let extent = extent.filter(|&(start, _)| start <= range.start);
         let (start, file_bytes) = extent.ok_or_else(|| self.nonsense(&format!("range of {name}")))?;
@@ -147,10 +135,10 @@ impl Client {
     }
 
     pub fn lost(&self, cause: impl std::fmt::Display) -> Failure {
-        Failure::Passing(format!("cannot reach the hub for {} ({cause})", self.id))
+        Failure::lost(&self.id, cause)
     }
 
-    fn nonsense(&self, what: &str) -> Error {
+    pub fn nonsense(&self, what: &str) -> Error {
         Error::Hub(format!("the hub sent no valid {what} for {}; check HF_ENDPOINT and any proxy", self.id))
     }
 
@@ -159,8 +147,34 @@ impl Client {
         format!("/{}/resolve/{commit}/{name}", self.id)
     }
 
-    /// Follows redirects itself, so that the token goes to the hub's own scheme, host and port alone.
+    /// The hub refuses an expired token even for a public model, so that is asked for again without.
     fn send(&self, method: Method, path: &str, range: Option<&str>) -> Result<Response<Body>, Failure> {
+        let token = self.settings.token.as_deref().filter(|_| !self.is_token_refused.load(Ordering::Relaxed));
+        let response = self.follow(&method, path, range, token)?;
+        if token.is_none() || response.status() != 401 {
+            return Ok(response);
+        }
+        let anonymous = self.follow(&method, path, range, None)?;
+        if anonymous.status() == 401 {
+            return Ok(response);
+        }
+        if !self.is_token_refused.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "going on without the access token, which the hub refuses{}; renew HF_TOKEN, or run `hf auth login`",
+                refusal::quotation(&response, token)
+            );
+        }
+        Ok(anonymous)
+    }
+
+    /// Follows redirects itself, so that the token goes to the hub's own scheme, host and port alone.
+    fn follow(
+        &self,
+        method: &Method,
+        path: &str,
+        range: Option<&str>,
+        token: Option<&str>,
+    ) -> Result<Response<Body>, Failure> {
         let settings = &self.settings;
         if settings.offline {
             return Err(Error::Hub(format!(
@@ -176,15 +190,17 @@ impl Client {
         let timeout = if range.is_some() { settings.download_timeout } else { settings.metadata_timeout };
         for _ in 0..MAX_REDIRECTS {
             let mut request =
-                Request::builder().method(&method).uri(&url).header(header::ACCEPT_ENCODING, "identity");
+                Request::builder().method(method).uri(&url).header(header::ACCEPT_ENCODING, "identity");
             if let Some(range) = range {
                 request = request.header(header::RANGE, range);
             }
-            if let Some(token) = settings.token.as_deref().filter(|_| origin(&url) == hub) {
+            if let Some(token) = token.filter(|_| origin(&url) == hub) {
                 request = request.header(header::AUTHORIZATION, bearer(token)?);
             }
             let request = request.body(()).map_err(|cause| self.lost(cause))?;
-            let request = self.agent.configure_request(request).timeout_per_read(Some(timeout)).build();
+            let proxy = settings.proxies.for_url(&url)?;
+            let request =
+                self.agent.configure_request(request).proxy(proxy).timeout_per_read(Some(timeout)).build();
             let response = self.agent.run(request).map_err(|cause| self.lost(cause))?;
             // For a large file it is the redirect that carries the hash and size.
             let describes = method == Method::HEAD && text(&response, "x-linked-size").is_some();
@@ -199,33 +215,11 @@ impl Client {
         Err(self.nonsense("redirect").into())
     }
 
-    /// Turns a refusal into advice. `file_name` is what was asked for, if not the repository itself.
     fn check(&self, response: Response<Body>, file_name: Option<&str>) -> Result<Response<Body>, Failure> {
-        let (id, status) = (&self.id, response.status());
-        let sign_in = match self.settings.token {
-            Some(_) => "check that the token in HF_TOKEN (or from `hf auth login`) is valid and may read it",
-            None => "set HF_TOKEN to an access token, or run `hf auth login`",
-        };
-        let problem = match (status.as_u16(), text(&response, "x-error-code"), file_name) {
-            (..=399, ..) => return Ok(response),
-            (408 | 429 | 500.., ..) => return Err(self.lost(format_args!("it answered {status}"))),
-            (_, Some("GatedRepo"), _) => {
-                format!("{id} is gated: accept its terms at https://huggingface.co/{id}, then {sign_in}")
-            }
-            (_, Some("RevisionNotFound"), _) => {
-                format!("{id} has no such branch, tag or commit; check --revision")
-            }
-            (401 | 404, _, None) => format!(
-                "there is no folder {id}, and no model of that name on the hub; check the spelling, or if it \
-                 is private, {sign_in}"
-            ),
-            (404, _, Some(name)) => {
-                format!("{id} has no file {name}, so it is incomplete; try another --revision")
-            }
-            (401 | 403, ..) => format!("the hub refuses access to {id} ({status}); {sign_in}"),
-            _ => format!("the hub answered {status} for {} of {id}", file_name.unwrap_or("the files")),
-        };
-        Err(Error::Hub(problem).into())
+        match response.status().as_u16() {
+            ..400 => Ok(response),
+            _ => Err(refusal::explain(&response, &self.id, file_name, self.settings.token.as_deref())),
+        }
     }
 }
 
@@ -255,10 +249,6 @@ fn bearer(token: &str) -> Result<HeaderValue> {
     })?;
     value.set_sensitive(true);
     Ok(value)
-}
-
-fn text<'a>(response: &'a Response<Body>, header: &str) -> Option<&'a str> {
-    response.headers().get(header)?.to_str().ok()
 }
 
 /// One segment of a URL's path.

@@ -3,47 +3,60 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    io::ErrorKind,
     path::Path,
 };
 
 use serde::Deserialize;
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    small_file,
+};
 
 pub const CONFIG: &str = "config.json";
 pub const SINGLE_SHARD: &str = "model.safetensors";
+/// The folder of a model's other chat templates, such as `tool_use.jinja`.
+pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// Each tensor's file according to the folder's index, or `None` if it has no index.
-pub fn shard_names(folder: &Path) -> Result<Option<BTreeMap<String, String>>> {
+/// Each tensor's file.
+pub type Index = BTreeMap<String, String>;
+
+pub fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let names = fs::read_dir(folder)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect());
+    names.map_err(Error::io("read", folder))
+}
+
+/// The folder's index, or `None` if it has none or a stale one.
+pub fn shard_names(folder: &Path) -> Result<Option<Index>> {
+    current_index(folder, |name| folder.join(name).symlink_metadata().is_ok())
+}
+
+/// `has` says whether the model has a file, downloaded or not.
+pub fn current_index(folder: &Path, has: impl Fn(&str) -> bool) -> Result<Option<Index>> {
     #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
+    struct IndexFile {
+        weight_map: Index,
     }
 
     let path = folder.join(INDEX);
-    let text = match fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        other => other.map_err(Error::io("read", &path))?,
-    };
-    let fault = |problem: String| Error::checkpoint(&path, problem);
-    if text.starts_with("version https://git-lfs") {
-        return Err(fault("this is a Git LFS pointer; run `git lfs pull` in its folder".into()));
-    }
-    let Index { weight_map } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|cause| fault(format!("the index is damaged ({cause}); download it again")))?;
-    match weight_map.values().find(|name| !stays_inside(name) || !name.ends_with(".safetensors")) {
-        Some(name) => Err(fault(format!(
+    let Some(IndexFile { weight_map }) = small_file::read_json(&path)? else { return Ok(None) };
+    let shards: BTreeSet<_> = weight_map.values().map(String::as_str).collect();
+    if let Some(name) = shards.iter().find(|name| !stays_inside(name) || !name.ends_with(".safetensors")) {
+        let problem = format!(
             "it names {name:?}, which is no safetensors file inside the model's folder; get the model from a \
              source that you trust"
-        ))),
-        None => Ok(Some(weight_map)),
+        );
+        return Err(Error::checkpoint(&path, problem));
     }
+    // Saving one file over shards deletes them, but leaves their index.
+    let is_stale = has(SINGLE_SHARD) && !shards.contains(SINGLE_SHARD) && !shards.into_iter().all(has);
+    Ok((!is_stale).then_some(weight_map))
 }
 
 /// The files that hold the tensors whose names start so.
-pub fn shards_with(index: Option<&BTreeMap<String, String>>, prefix: &str) -> Vec<String> {
+pub fn shards_with(index: Option<&Index>, prefix: &str) -> Vec<String> {
     let Some(index) = index else { return vec![SINGLE_SHARD.to_owned()] };
     let files: BTreeSet<_> =
         index.iter().filter(|(name, _)| name.starts_with(prefix)).map(|(_, file)| file).collect();
@@ -57,9 +70,15 @@ pub fn stays_inside(name: &str) -> bool {
     !name.contains(['\\', ':', '\0']) && name.split('/').all(|part| !part.trim_matches(['.', ' ']).is_empty())
 }
 
+pub fn is_named_template(name: &str) -> bool {
+    let is_template = |file: &str| file.ends_with(".jinja") && !file.contains('/');
+    stays_inside(name)
+        && name.split_once('/').is_some_and(|(folder, file)| folder == NAMED_TEMPLATES && is_template(file))
+}
+
 /// Those of a repository's files that are needed besides the weights. The config comes last, so that a
 /// snapshot which has it has the others.
-pub fn small_files(names: &[String]) -> Vec<&'static str> {
+pub fn small_files(names: &[String]) -> Vec<&str> {
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
     let vocabulary: &[&str] =
         if has("tokenizer.json") { &["tokenizer.json"] } else { &["tokenizer.model", "qwen.tiktoken"] };
@@ -67,7 +86,12 @@ pub fn small_files(names: &[String]) -> Vec<&'static str> {
         ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"];
     let model = ["generation_config.json", INDEX, CONFIG];
     let pictures = ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
-    [vocabulary, &tokenizer, &pictures, &model].concat().into_iter().filter(|name| has(name)).collect()
+    let templates: Vec<_> = names.iter().map(String::as_str).filter(|name| is_named_template(name)).collect();
+    [vocabulary, &tokenizer, &templates, &pictures, &model]
+        .concat()
+        .into_iter()
+        .filter(|name| has(name))
+        .collect()
 }
 
 pub const GGUF_REMEDY: &str = "Sluice reads safetensors checkpoints, so use the model that the GGUF was made \

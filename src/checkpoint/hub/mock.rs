@@ -1,8 +1,7 @@
 //! A hub on loopback for tests. Like the real one, it sends weights from a second server.
 
 use std::{
-    collections::BTreeMap,
-    hash::{DefaultHasher, Hash, Hasher},
+    collections::{BTreeMap, VecDeque},
     io::{BufRead, BufReader, Write},
     net::{TcpListener, TcpStream},
     sync::{
@@ -10,6 +9,9 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
 };
+
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
 
 pub const ID: &str = "owner/model";
 pub const TOKEN: &str = "hf_secret";
@@ -35,6 +37,12 @@ pub struct State {
     /// Set when storage answers.
     pub interrupt: Option<Arc<AtomicBool>>,
     pub claimed_bytes: Option<u64>,
+    /// Storage sends these bytes, whatever the hub promised.
+    pub substitute: Option<Vec<u8>>,
+    /// Sends files in chunks, and never says how long they are.
+    pub chunked: bool,
+    /// A status and headers for each of the next requests.
+    pub setbacks: VecDeque<(u16, &'static str)>,
     pub requests: Vec<Request>,
 }
 
@@ -56,10 +64,17 @@ impl MockHub {
     }
 }
 
+/// Of a file of weights.
 pub fn etag(bytes: &[u8]) -> String {
-    let mut hasher = DefaultHasher::new();
-    bytes.hash(&mut hasher);
-    format!("{:x}", hasher.finish())
+    hex(&Sha256::digest(bytes))
+}
+
+fn git_hash(bytes: &[u8]) -> String {
+    hex(&Sha1::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Starts the hub, given the storage's address, or else the storage.
@@ -71,7 +86,11 @@ fn serve(state: &Arc<Mutex<State>>, storage: Option<String>) -> String {
         for mut stream in listener.incoming().flatten() {
             let request = read_request(&stream, storage.is_none());
             let mut state = state.lock().unwrap();
-            let answer = if state.down { Vec::new() } else { state.answer(&request, storage.as_deref()) };
+            let answer = match state.setbacks.pop_front() {
+                Some((status, headers)) => response(status, headers, b""),
+                None if state.down => Vec::new(),
+                None => state.answer(&request, storage.as_deref()),
+            };
             state.requests.push(request);
             drop(state);
             // A client that is interrupted hangs up.
@@ -103,12 +122,24 @@ fn response(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
     [head.as_bytes(), body].concat()
 }
 
+fn chunked_response(status: u16, headers: &str, body: &[u8], is_whole: bool) -> Vec<u8> {
+    let head =
+        format!("HTTP/1.1 {status} -\r\nconnection: close\r\ntransfer-encoding: chunked\r\n{headers}\r\n");
+    let chunks = body.chunks(700).chain(is_whole.then_some(&[][..]));
+    let framed =
+        chunks.flat_map(|chunk| [format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+    head.bytes().chain(framed).collect()
+}
+
 fn refusal(status: u16, code: &str) -> Vec<u8> {
     response(status, &format!("x-error-code: {code}\r\n"), b"")
 }
 
 impl State {
     fn answer(&self, request: &Request, storage: Option<&str>) -> Vec<u8> {
+        if request.headers.get("authorization").is_some_and(|given| *given != format!("Bearer {TOKEN}")) {
+            return response(401, "x-error-message: The token has expired\r\n", b"");
+        }
         if let Some(revision) = request.path.strip_prefix(&format!("/api/models/{ID}/revision/")) {
             if !["main", "refs%2Fpr%2F1", &self.commit].contains(&revision) {
                 return refusal(404, "RevisionNotFound");
@@ -119,7 +150,8 @@ impl State {
             return response(200, "", info.to_string().as_bytes());
         }
         if let Some(name) = request.path.strip_prefix("/content/") {
-            return self.content(request, &self.files[name]);
+            let substitute = self.substitute.as_ref().filter(|_| request.to_storage);
+            return self.content(request, substitute.unwrap_or(&self.files[name]));
         }
         let Some(name) = request.path.strip_prefix(&format!("/{ID}/resolve/{}/", self.commit)) else {
             return refusal(401, "RepoNotFound");
@@ -143,15 +175,21 @@ impl State {
             Some(range) => {
                 let (first, last) = range.trim_start_matches("bytes=").split_once('-').unwrap();
                 let (first, last) =
-                    (first.parse().unwrap(), usize::min(last.parse().unwrap(), file.len() - 1));
+                    (first.parse().unwrap(), usize::min(last.parse().unwrap_or(usize::MAX), file.len() - 1));
+                if first == file.len() {
+                    return response(416, "", b"");
+                }
                 (206, format!("content-range: bytes {first}-{last}/{}\r\n", file.len()), &file[first..=last])
             }
-            None => (200, format!("etag: W/\"{}\"\r\n", etag(file)), file),
+            None => (200, format!("etag: W/\"{}\"\r\n", git_hash(file)), file),
         };
         let mut sent_bytes = if request.method == "HEAD" { 0 } else { body.len() };
         if request.to_storage {
             sent_bytes = sent_bytes.min(self.cut_after_bytes.unwrap_or(usize::MAX));
             self.interrupt.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+        }
+        if self.chunked {
+            return chunked_response(status, &headers, &body[..sent_bytes], sent_bytes == body.len());
         }
         let mut answer = response(status, &headers, body);
         answer.truncate(answer.len() - body.len() + sent_bytes);

@@ -2,25 +2,35 @@
 
 mod cache;
 mod client;
+mod digest;
 mod download;
 mod files;
+mod proxy;
+mod refusal;
 mod settings;
 
 #[cfg(test)]
 mod mock;
 #[cfg(test)]
+mod mock_proxy;
+#[cfg(test)]
 mod tests;
 
 use std::{
-    fs,
     io::Read,
     path::{Path, PathBuf},
     sync::{Arc, atomic::AtomicBool},
 };
 
-pub use files::{shard_names, shards_with};
+pub use cache::create_parent;
+pub use files::{Index, NAMED_TEMPLATES, is_named_template, names_in, shard_names, shards_with};
 
-use self::{cache::Cache, client::Client, download::Downloader, settings::Settings};
+use self::{
+    cache::Cache,
+    client::{Client, Listing},
+    download::Downloader,
+    settings::Settings,
+};
 use crate::error::{Error, Result};
 
 /// The safetensors format's own limit.
@@ -51,6 +61,8 @@ struct Remote {
     downloader: Downloader,
     revision: String,
     commit: String,
+    /// `None` if the hub could not be asked.
+    file_names: Option<Vec<String>>,
 }
 
 impl Repository {
@@ -75,14 +87,18 @@ impl Repository {
     }
 
     fn in_folder(folder: &Path) -> Result<Self> {
-        let names = fs::read_dir(folder).and_then(|entries| {
-            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
-        });
-        let names: Vec<String> = names.map_err(Error::io("read", folder))?;
-        match files::unusable(&names) {
-            Some(problem) => Err(Error::checkpoint(folder, problem)),
-            None => Ok(Self { folder: folder.to_owned(), remote: None }),
+        if let Some(problem) = files::unusable(&names_in(folder)?) {
+            return Err(Error::checkpoint(folder, problem));
         }
+        let single = folder.join(files::SINGLE_SHARD);
+        let omits_single = |index: Index| index.values().all(|file| file != files::SINGLE_SHARD);
+        if single.is_file() && shard_names(folder)?.is_some_and(omits_single) {
+            tracing::warn!(
+                "using the shards that the index names, where transformers would use {}; delete the older",
+                single.display()
+            );
+        }
+        Ok(Self { folder: folder.to_owned(), remote: None })
     }
 
     fn on_hub(id: &str, options: &HubOptions, settings: Settings) -> Result<Self> {
@@ -93,14 +109,19 @@ impl Repository {
         let cache = Cache::new(&settings.cache, id);
         let cached = cache.commit(revision);
         let downloader = Downloader { client: Client::new(id, settings), cache, options: options.clone() };
-        let commit = match (fetch_small_files(&downloader, revision), cached) {
-            (Ok(commit), Some(_)) => commit,
-            (Ok(commit), None) => downloader.cache.remember(revision, &commit).map(|()| commit)?,
+        let (commit, file_names) = match (fetch_small_files(&downloader, revision, cached.is_some()), cached)
+        {
+            (Ok(Listing { commit, file_names }), cached) => {
+                if cached.is_none() {
+                    downloader.cache.remember(revision, &commit)?;
+                }
+                (commit, Some(file_names))
+            }
             (Err(Error::Hub(problem)), Some(commit)) => {
                 if !downloader.client.settings.offline {
                     tracing::warn!("using the cached copy, since it could not be checked: {problem}");
                 }
-                commit
+                (commit, None)
             }
             // `models/lama` is a well-formed id, but beside a folder `models` more likely a slip.
             (Err(Error::Hub(problem)), None) if Path::new(id).parent().is_some_and(Path::is_dir) => {
@@ -112,12 +133,39 @@ impl Repository {
             (Err(error), _) => return Err(error),
         };
         let folder = downloader.cache.snapshot(&commit);
-        Ok(Self { folder, remote: Some(Remote { downloader, revision: revision.to_owned(), commit }) })
+        let remote = Remote { downloader, revision: revision.to_owned(), commit, file_names };
+        Ok(Self { folder, remote: Some(remote) })
     }
 
     /// The local folder, or the snapshot in the cache.
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// Like [`shard_names`], but counts files that are still on the hub.
+    pub fn index(&self) -> Result<Option<Index>> {
+        match self.remote.as_ref().and_then(|remote| remote.file_names.as_ref()) {
+            Some(names) => {
+                files::current_index(&self.folder, |wanted| names.iter().any(|name| name == wanted))
+            }
+            None => shard_names(&self.folder),
+        }
+    }
+
+    /// Checks each file that a run needs against the hub's digest, and fetches those that differ or lack.
+    pub fn verify(&self) -> Result<()> {
+        let Some(Remote { downloader, commit, file_names, .. }) = &self.remote else {
+            return Err(Error::checkpoint(&self.folder, "a folder has no digests to verify; give a hub id"));
+        };
+        let Some(file_names) = file_names else {
+            return Err(Error::Hub(format!(
+                "cannot verify {} without the hub's digests; go online, without --offline and HF_HUB_OFFLINE",
+                downloader.client.id
+            )));
+        };
+        // These first, since the index is among them.
+        downloader.repair(commit, &files::small_files(file_names))?;
+        downloader.repair(commit, &shards_with(self.index()?.as_ref(), ""))
     }
 
     /// Fetches the files that the index names, or else model.safetensors. A folder needs nothing.
@@ -127,9 +175,8 @@ impl Repository {
 
     /// Fetches only the files that hold tensors whose names start so.
     pub fn download_tensors(&self, prefix: &str) -> Result<()> {
-        let Some(Remote { downloader, revision, commit }) = &self.remote else { return Ok(()) };
-        let names = files::shards_with(shard_names(&self.folder)?.as_ref(), prefix);
-        downloader.fetch(commit, &names.iter().map(String::as_str).collect::<Vec<_>>())?;
+        let Some(Remote { downloader, revision, commit, .. }) = &self.remote else { return Ok(()) };
+        downloader.fetch(commit, &shards_with(self.index()?.as_ref(), prefix))?;
         // Only now, so that until a new commit is whole the old one still runs offline.
         downloader.cache.remember(revision, commit)
     }
@@ -167,21 +214,26 @@ impl Remote {
                 let (body, file_bytes) = client.open(&self.commit, file_name, range.clone())?;
                 let mut bytes = Vec::new();
                 body.take(len as u64).read_to_end(&mut bytes).map_err(|cause| client.lost(cause))?;
-                Ok((bytes, file_bytes))
+                let file_bytes = match file_bytes {
+                    Some(file_bytes) => Some(file_bytes),
+                    None => client.describe(&self.commit, file_name)?.bytes,
+                };
+                Ok((bytes, file_bytes.ok_or_else(|| client.nonsense(&format!("size of {file_name}")))?))
             },
         )
     }
 }
 
-/// Returns the commit that the revision now has.
-fn fetch_small_files(downloader: &Downloader, revision: &str) -> Result<String> {
-    // One try only: without a network, a cached model should start at once.
-    let listing = downloader.client.list(revision)?;
+/// Returns what the revision now has.
+fn fetch_small_files(downloader: &Downloader, revision: &str, is_cached: bool) -> Result<Listing> {
+    let list = || downloader.client.list(revision);
+    // Without a network, a cached model should start at once.
+    let listing = if is_cached { list()? } else { downloader.retry(|| 0, list)? };
     if let Some(problem) = files::unusable(&listing.file_names) {
         return Err(Error::Unsupported(format!("{}: {problem}", downloader.client.id)));
     }
     downloader.fetch(&listing.commit, &files::small_files(&listing.file_names))?;
-    Ok(listing.commit)
+    Ok(listing)
 }
 
 /// The hub's rule for `OWNER/NAME`, or the bare `NAME` of its oldest models.

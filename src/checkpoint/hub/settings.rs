@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::HubOptions;
+use super::{HubOptions, proxy::Proxies};
 use crate::error::{Error, Result};
 
 /// Not `Debug`, since it holds the token.
@@ -22,13 +22,12 @@ pub struct Settings {
     pub download_timeout: Duration,
     /// The wait before a broken download is taken up again.
     pub retry_pause: Duration,
-    pub proxy: Option<ureq::Proxy>,
+    pub proxies: Proxies,
 }
 
 impl Settings {
     pub fn from_environment(options: &HubOptions) -> Result<Self> {
-        let settings = Self::new(options, dirs::home_dir().as_deref(), |name| std::env::var_os(name))?;
-        Ok(Self { proxy: ureq::Proxy::try_from_env(), ..settings })
+        Self::new(options, dirs::home_dir().as_deref(), |name| std::env::var_os(name))
     }
 
     pub fn new(
@@ -74,7 +73,7 @@ impl Settings {
             metadata_timeout: seconds("HF_HUB_ETAG_TIMEOUT", 10),
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 10),
             retry_pause: Duration::from_secs(2),
-            proxy: None,
+            proxies: Proxies::new(|name| Some(variable(name)?.to_string_lossy().into())),
         })
     }
 }

@@ -1,9 +1,15 @@
-use std::{collections::BTreeSet, sync::atomic::Ordering, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fs,
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use tempfile::TempDir;
 
 use super::{
     mock::{ID, MockHub, TOKEN, etag},
+    mock_proxy::MockProxy,
     *,
 };
 
@@ -21,6 +27,7 @@ struct Scene {
     cache: TempDir,
     options: HubOptions,
     token: Option<&'static str>,
+    all_proxy: Option<String>,
 }
 
 impl Scene {
@@ -31,13 +38,14 @@ impl Scene {
     fn with(files: &[(&str, &[u8])]) -> Self {
         let cache = tempfile::tempdir().unwrap();
         let options = HubOptions { cache_dir: Some(cache.path().into()), ..HubOptions::default() };
-        Self { hub: MockHub::start(files), cache, options, token: None }
+        Self { hub: MockHub::start(files), cache, options, token: None, all_proxy: None }
     }
 
     fn locate(&self, id: &str) -> Result<Repository> {
         let settings = Settings::new(&self.options, None, |name| match name {
             "HF_ENDPOINT" => Some(self.hub.endpoint.as_str().into()),
             "HF_TOKEN" => self.token.map(Into::into),
+            "all_proxy" => self.all_proxy.as_ref().map(Into::into),
             _ => None,
         })?;
         Repository::on_hub(id, &self.options, Settings { retry_pause: Duration::ZERO, ..settings })
@@ -158,6 +166,159 @@ fn a_partial_file_that_is_too_long_is_begun_again() {
     scene.locate(ID).unwrap();
     fs::write(scene.partial_weights(), [7; 9000]).unwrap();
     scene.assert_pulls_the_weights();
+}
+
+#[test]
+fn a_partial_file_with_a_zeroed_tail_is_begun_again() {
+    for length in [3000, weights().len()] {
+        let scene = Scene::new();
+        scene.locate(ID).unwrap();
+        let mut partial = weights()[..length].to_vec();
+        partial[2000..].fill(0);
+        fs::write(scene.partial_weights(), partial).unwrap();
+        scene.assert_pulls_the_weights();
+    }
+}
+
+#[test]
+fn bytes_that_are_not_the_hubs_get_no_name() {
+    let scene = Scene::new();
+    scene.hub.state().substitute = Some(vec![7; weights().len()]);
+    assert_says(scene.pull(), "model.safetensors of owner/model twice arrived unlike the hub's digest");
+    assert!(!names_in(&scene.path("blobs")).iter().any(|name| name.starts_with(&etag(&weights()))));
+}
+
+#[test]
+fn a_damaged_blob_is_not_linked_again() {
+    let scene = Scene::new();
+    let link = scene.pull().unwrap().join("model.safetensors");
+    fs::write(&link, vec![0; weights().len()]).unwrap();
+    fs::remove_file(link).unwrap();
+    scene.assert_pulls_the_weights();
+}
+
+#[test]
+fn verifying_fetches_what_is_damaged_and_nothing_else() {
+    let files: [(&str, &[u8]); 4] = [
+        ("config.json", b"{}"),
+        ("model.safetensors.index.json", INDEX),
+        ("one.safetensors", b"1"),
+        ("part/two.safetensors", b"22"),
+    ];
+    // Without links, a snapshot holds the files themselves.
+    for is_linked in [true, false] {
+        let scene = Scene::with(&files);
+        let folder = scene.pull().unwrap();
+        for (name, bytes) in [files[1], files[3]] {
+            if !is_linked {
+                fs::remove_file(fs::canonicalize(folder.join(name)).unwrap()).unwrap();
+                fs::remove_file(folder.join(name)).ok();
+            }
+            fs::write(folder.join(name), vec![0; bytes.len()]).unwrap();
+        }
+        scene.hub.state().requests.clear();
+        scene.locate(ID).unwrap().verify().unwrap();
+        for (name, bytes) in files {
+            assert_eq!(fs::read(folder.join(name)).unwrap(), bytes);
+        }
+        assert_eq!(scene.storage_ranges(), ["bytes=0-1"]);
+    }
+}
+
+#[test]
+fn verifying_needs_the_hub() {
+    let scene = Scene::new();
+    let folder = scene.pull().unwrap();
+    scene.hub.state().down = true;
+    assert_says(scene.locate(ID).unwrap().verify(), "cannot verify");
+    assert_says(Repository::in_folder(&folder).unwrap().verify(), "give a hub id");
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
+    for (setback, seconds) in [
+        ((503, "ratelimit: \"api\";r=0;t=9999\r\n"), 0),
+        ((503, "retry-after: 1\r\n"), 1),
+        ((429, "ratelimit: \"pages\";r=5;t=9999, \"api\";r=0;t=1\r\n"), 1),
+    ] {
+        let scene = Scene::new();
+        scene.hub.state().setbacks.push_back(setback);
+        let start = Instant::now();
+        scene.assert_pulls_the_weights();
+        assert!(start.elapsed().as_secs() >= seconds, "{setback:?}");
+    }
+    let scene = Scene::new();
+    scene.hub.state().setbacks.push_back((429, "retry-after: 3600\r\nx-error-message: Slow down\r\n"));
+    assert_says(scene.pull(), "(the hub says: Slow down); run this again in 3600 seconds");
+}
+
+#[test]
+fn an_expired_token_is_dropped_for_a_public_model_and_blamed_for_another() {
+    let mut scene = Scene::new();
+    scene.token = Some("hf_expired");
+    scene.assert_pulls_the_weights();
+    let signed =
+        scene.hub.state().requests.iter().filter(|one| one.headers.contains_key("authorization")).count();
+    assert_eq!(signed, 1);
+    assert_says(scene.locate("owner/private"), "The token has expired");
+
+    scene.token = Some(TOKEN);
+    scene.hub.state().setbacks.push_back((403, "x-error-message: hf_secret may not\r\n"));
+    assert_says(scene.locate("owner/private"), "*** may not");
+}
+
+#[test]
+fn a_mirror_may_answer_in_chunks() {
+    for ignores_ranges in [false, true] {
+        let scene = Scene::new();
+        scene.hub.state().chunked = true;
+        scene.hub.state().ignores_ranges = ignores_ranges;
+        scene.hub.state().cut_after_bytes = (!ignores_ranges).then_some(2000);
+        let repository = scene.locate(ID).unwrap();
+        let header = repository.weight_header("model.safetensors").unwrap();
+        assert_eq!(header, Some((HEADER.to_vec(), weights().len() as u64)));
+        scene.assert_pulls_the_weights();
+
+        // A file of unknown length, all of which an earlier run fetched.
+        let config = repository.folder().join("config.json");
+        let whole = fs::canonicalize(&config).unwrap();
+        fs::rename(&whole, whole.with_extension("incomplete")).unwrap();
+        scene.locate(ID).unwrap();
+        assert_eq!(fs::read(config).unwrap(), b"{}");
+    }
+}
+
+#[test]
+fn every_request_goes_through_the_proxy() {
+    for scheme in ["socks5://", "socks5h://", "http://", ""] {
+        let proxy = MockProxy::start();
+        let mut scene = Scene::new();
+        scene.all_proxy = Some(format!("{scheme}{}", proxy.address));
+        scene.assert_pulls_the_weights();
+        assert_eq!(proxy.ports.try_iter().count(), scene.hub.state().requests.len(), "{scheme}");
+    }
+}
+
+#[test]
+fn an_index_on_the_hub_is_stale_only_if_the_hub_lacks_its_shards() {
+    let stale: [(&str, &[u8]); 3] =
+        [("config.json", b"{}"), ("model.safetensors.index.json", INDEX), ("model.safetensors", &weights())];
+    Scene::with(&stale).assert_pulls_the_weights();
+
+    let shards: [(&str, &[u8]); 2] = [("one.safetensors", b"1"), ("part/two.safetensors", b"2")];
+    let scene = Scene::with(&[&stale[..], &shards].concat());
+    // As transformers would have left the snapshot.
+    fs::write(scene.locate(ID).unwrap().folder().join("model.safetensors"), weights()).unwrap();
+    assert!(scene.pull().unwrap().join("one.safetensors").is_file());
+}
+
+#[test]
+fn named_templates_are_fetched() {
+    let templates = ["tool_use.jinja", "notes.md", "deeper/other.jinja", "../../outside.jinja"]
+        .map(|name| format!("{NAMED_TEMPLATES}/{name}"));
+    let scene = Scene::new();
+    scene.hub.state().files.extend(templates.map(|name| (name, b"text".to_vec())));
+    assert_eq!(names_in(&scene.pull().unwrap().join(NAMED_TEMPLATES)), ["tool_use.jinja".into()].into());
 }
 
 #[test]
