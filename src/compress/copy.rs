@@ -11,7 +11,7 @@ use super::{
     work::{self, Watcher},
 };
 use crate::{
-    checkpoint::{Config, Tensors},
+    checkpoint::{Config, Tensors, hub::create_parent},
     error::{Error, Result},
     size::MIB,
     system,
@@ -68,8 +68,10 @@ impl Compressor {
 
         let small_files = if recipe.config.is_some() { origin::small_files(folder)? } else { Vec::new() };
         let own_config = work::json_bytes(&config.fields.clone().into());
-        let digests =
-            small_files.iter().map(|(name, bytes)| (*name, bytes)).chain([("config.json", &own_config)]);
+        let digests = small_files
+            .iter()
+            .map(|(name, bytes)| (name.as_str(), bytes))
+            .chain([("config.json", &own_config)]);
         let inputs = Inputs {
             weights: origin::stamps(folder, source)?,
             small_files: digests.map(|(name, bytes)| (name.to_owned(), origin::digest(bytes))).collect(),
@@ -83,7 +85,7 @@ struct CompressedCopy {
     path: PathBuf,
     recipe: Recipe,
     inputs: Inputs,
-    small_files: Vec<(&'static str, Vec<u8>)>,
+    small_files: Vec<(String, Vec<u8>)>,
 }
 
 impl CompressedCopy {
@@ -110,7 +112,7 @@ impl CompressedCopy {
         let (index, config) = (shard::index(shards), self.recipe.config.as_ref().map(work::json_bytes));
         let index = work::json_bytes(&index);
         // The index comes last, since it makes the folder a model to any other reader.
-        let small_files: Vec<_> = (self.small_files.iter().map(|(name, bytes)| (*name, bytes)))
+        let small_files: Vec<_> = (self.small_files.iter().map(|(name, bytes)| (name.as_str(), bytes)))
             .chain(config.iter().map(|bytes| ("config.json", bytes)))
             .chain([(shard::INDEX, &index)])
             .collect();
@@ -138,7 +140,9 @@ impl CompressedCopy {
             folder.record(&shard.file_name)?;
         }
         for (name, bytes) in small_files {
-            work::write_new(&self.path.join(name), bytes)?;
+            let path = self.path.join(name);
+            create_parent(&path)?;
+            work::write_new(&path, bytes)?;
             folder.record(name)?;
         }
         Ok(())
@@ -147,7 +151,42 @@ impl CompressedCopy {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
+
+    fn four_bit(root: &Path) -> Compressor {
+        Compressor {
+            compression: Some(Compression::FourBit),
+            head: false,
+            shard_dir: Some(root.to_owned()),
+            watcher: Watcher::default(),
+        }
+    }
+
+    #[test]
+    fn a_copy_follows_the_named_templates() {
+        let [model, root] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        for name in ["config.json", "model.safetensors"] {
+            let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/qwen3");
+            fs::copy(fixture.join(name), model.path().join(name)).unwrap();
+        }
+        let config = Config::read(&model.path().join("config.json")).unwrap();
+        let name = "additional_chat_templates/tool_use.jinja";
+        let copied = || {
+            four_bit(root.path()).apply(model.path(), &config, Tensors::open(model.path()).unwrap()).unwrap();
+            let copy = root.path().read_dir().unwrap().next().unwrap().unwrap().path();
+            fs::read_to_string(copy.join(name)).ok()
+        };
+        let template = model.path().join(name);
+        create_parent(&template).unwrap();
+        for text in ["first", "second"] {
+            fs::write(&template, text).unwrap();
+            assert_eq!(copied().as_deref(), Some(text));
+        }
+        fs::remove_file(template).unwrap();
+        assert_eq!(copied(), None);
+    }
 
     #[test]
     fn looking_for_a_finished_copy_writes_nothing() {
@@ -155,12 +194,7 @@ mod tests {
         let (config, source) =
             (Config::read(&model.join("config.json")).unwrap(), Tensors::open(&model).unwrap());
         let root = tempfile::tempdir().unwrap();
-        let compressor = Compressor {
-            compression: Some(Compression::FourBit),
-            head: false,
-            shard_dir: Some(root.path().to_owned()),
-            watcher: Watcher::default(),
-        };
+        let compressor = four_bit(root.path());
         let look = || compressor.finished(&model, &config, source.clone()).unwrap();
         assert!(look().is_none() && root.path().read_dir().unwrap().next().is_none());
         compressor.apply(&model, &config, source.clone()).unwrap();

@@ -3,10 +3,9 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     io::ErrorKind,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -17,6 +16,7 @@ use super::{
     work::{self, Watcher},
 };
 use crate::{
+    checkpoint::{hub::is_named_template, wait_for_lock},
     error::{Error, Result},
     small_file,
 };
@@ -26,7 +26,6 @@ const FORMAT: u64 = 1;
 const MARKER: &str = "sluice.json";
 const NEXT_MARKER: &str = "sluice.json.new";
 const LOCK: &str = "sluice.lock";
-const POLL: Duration = Duration::from_millis(100);
 
 /// All that decides a copy's content.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -64,20 +63,9 @@ impl Folder {
     /// Waits until no other process is writing here.
     pub fn lock(path: &Path, watcher: &Watcher) -> Result<Self> {
         fs::create_dir_all(path).map_err(Error::io("create", path))?;
-        let lock_path = path.join(LOCK);
-        let lock = File::options().create(true).truncate(false).write(true).open(&lock_path);
-        let (lock, mut announced) = (lock.map_err(Error::io("create", &lock_path))?, false);
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(Self { _lock: Some(lock), ..Self::read(path)? }),
-                Err(TryLockError::Error(cause)) => return Err(Error::io("lock", &lock_path)(cause)),
-                Err(TryLockError::WouldBlock) => watcher.check_interrupt()?,
-            }
-            if !std::mem::replace(&mut announced, true) {
-                tracing::warn!("waiting for another program that is writing {}", path.display());
-            }
-            std::thread::sleep(POLL);
-        }
+        let doing = format!("writing {}", path.display());
+        let lock = wait_for_lock(&path.join(LOCK), &doing, || watcher.check_interrupt())?;
+        Ok(Self { _lock: Some(lock), ..Self::read(path)? })
     }
 
     pub fn is_finished(&self, inputs: &Inputs) -> bool {
@@ -144,7 +132,8 @@ fn read_marker(path: &Path) -> Result<Marker> {
     }
     // These names may be deleted, so none may lead out of the folder.
     let is_plain = |name: &String| !name.starts_with('.') && !name.contains(['/', '\\', ':']);
-    let is_sound = |marker: &Marker| !marker.files.is_empty() && marker.files.keys().all(is_plain);
+    let is_ours = |name: &String| is_plain(name) || is_named_template(name);
+    let is_sound = |marker: &Marker| !marker.files.is_empty() && marker.files.keys().all(is_ours);
     Marker::deserialize(value).ok().filter(is_sound).ok_or_else(damaged)
 }
 

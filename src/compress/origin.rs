@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    checkpoint::{FileReader, Source, Span, Tensors},
+    checkpoint::{FileReader, Source, Span, Tensors, hub},
     error::{Error, Result},
     random::{GOLDEN_RATIO, mix},
     small_file,
@@ -68,9 +68,21 @@ pub fn stamps(folder: &Path, tensors: &Tensors) -> Result<BTreeMap<String, Stamp
 }
 
 /// The tokenizer's and the processor's files, and the generation config.
-pub fn small_files(folder: &Path) -> Result<Vec<(&'static str, Vec<u8>)>> {
-    let read = |name| Some(small_file::read(&folder.join(name)).transpose()?.map(|bytes| (name, bytes)));
-    SMALL_FILES.into_iter().filter_map(read).collect()
+pub fn small_files(folder: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+    let names = SMALL_FILES.map(String::from).into_iter().chain(named_templates(folder)?);
+    let read =
+        |name: String| Some(small_file::read(&folder.join(&name)).transpose()?.map(|bytes| (name, bytes)));
+    names.filter_map(read).collect()
+}
+
+fn named_templates(folder: &Path) -> Result<Vec<String>> {
+    let templates = folder.join(hub::NAMED_TEMPLATES);
+    small_file::refuse_dangling(&templates)?;
+    if !templates.is_dir() {
+        return Ok(Vec::new());
+    }
+    let names = hub::names_in(&templates)?.into_iter().map(|name| format!("{}/{name}", hub::NAMED_TEMPLATES));
+    Ok(names.filter(|name| hub::is_named_template(name)).collect())
 }
 
 /// The model's name, the kind of copy, and a digest of the path that parts models of one name.
