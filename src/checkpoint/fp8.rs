@@ -31,7 +31,9 @@ impl Fp8Scales {
     pub(super) fn find(tensors: &Tensors, weight: &Tensor, shape: &[u32]) -> Result<Option<Self>> {
         let (Dtype::F8_E4M3, [stack @ .., rows, cols]) = (weight.dtype, shape) else { return Ok(None) };
         expect_shape(weight, &weight.shape, shape)?;
-        let scales = tensors.get(&format!("{}_scale_inv", weight.name))?;
+        // Despite their names, both are factors.
+        let [usual, other] = ["scale_inv", "scale"].map(|suffix| format!("{}_{suffix}", weight.name));
+        let scales = tensors.get(&usual).or_else(|missing| tensors.find(&other).ok_or(missing))?;
         let float = (!matches!(scales.dtype, Dtype::U8 | Dtype::F8_E8M0)).then(|| Float::of(scales));
         let matrices = stack.iter().map(|&size| u64::from(size)).product::<u64>();
         let counts = match scales.shape[..] {

@@ -6,6 +6,7 @@ mod fp8;
 pub mod hub;
 mod lock;
 mod matrix;
+mod names;
 mod reader;
 mod tensors;
 mod tile;

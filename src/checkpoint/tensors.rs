@@ -11,7 +11,9 @@ use std::{
 use safetensors::{Dtype, tensor::Metadata};
 
 use super::{
+    config::Config,
     hub::{Index, Repository, shard_names, shards_with},
+    names,
     reader::{Source, Span},
 };
 use crate::{
@@ -93,6 +95,7 @@ impl Tensors {
                 }
             }
         }
+        names::standardize(&mut tensors.by_name, &Config::read(&folder.join("config.json"))?)?;
         Ok(tensors)
     }
 

@@ -32,7 +32,7 @@ impl Recipe {
         compression: Compression,
         with_head: bool,
     ) -> Result<Self> {
-        let program = model::program(config, &|name| tensors.find(name).is_some())?;
+        let program = model::program_for(config, tensors)?;
         let (head, head_name) = (program.head_weight(), head_name(config, tensors)?);
         let carried = tensors.iter().map(|tensor| Conversion {
             name: tensor.name.clone(),
@@ -82,7 +82,7 @@ impl Recipe {
 
     /// In 8 bits beside 8-bit layers, and otherwise in 4. `None` if the head is quantized already.
     pub fn head_only(config: &Config, tensors: &Tensors) -> Result<Option<Self>> {
-        let program = model::program(config, &|name| tensors.find(name).is_some())?;
+        let program = model::program_for(config, tensors)?;
         if is_quantized(tensors, program.head_weight())? {
             return Ok(None);
         }

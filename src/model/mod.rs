@@ -4,16 +4,18 @@ mod blocks;
 mod chatglm;
 mod experts;
 mod glm;
+mod leftovers;
 mod llama;
 mod qwen;
 mod qwen3_5;
 mod rope;
 mod tower;
 
+pub use leftovers::warn_of_unread;
 pub use tower::{MERGE, PATCH_FRAMES, TOWER_PREFIX, Tower, tower, tower_config};
 
 use crate::{
-    checkpoint::{Config, MIN_FP8_BLOCK_COLS},
+    checkpoint::{Config, MIN_FP8_BLOCK_COLS, Tensors},
     error::{Error, Result},
     program::Program,
 };
@@ -51,6 +53,13 @@ pub fn program(config: &Config, has: HasTensor) -> Result<Program> {
     check_task(config)?;
     check_quantization(config)?;
     family(config, has)
+}
+
+/// The program for these tensors, none of whose layers it may leave out.
+pub fn program_for(config: &Config, tensors: &Tensors) -> Result<Program> {
+    let program = program(config, &|name| tensors.find(name).is_some())?;
+    leftovers::check_depth(config, &program, tensors)?;
+    Ok(program)
 }
 
 /// The names of an MTP head's tensors start so.

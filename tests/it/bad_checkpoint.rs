@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use crate::{odd_checkpoint::rename_tensors, support::*};
 
 const WEIGHTS: &str = "model.safetensors";
 const SHARD: &str = "model-00002-of-00003.safetensors";
@@ -23,13 +23,7 @@ fn config_refused(name: &str, field: &str, value: Value, words: &[&str]) {
 
 /// Renames the tensors whose names have this part.
 fn hide(model: &Scratch, part: &str) {
-    model.edit_weights(WEIGHTS, |header, _| {
-        let names = Vec::from_iter(header.keys().filter(|name| name.contains(part)).cloned());
-        for name in names {
-            let tensor = header.remove(&name).unwrap();
-            header.insert(format!("hidden.{name}"), tensor);
-        }
-    });
+    rename_tensors(model, |name| if name.contains(part) { format!("hidden.{name}") } else { name.into() });
 }
 
 #[test]
@@ -88,10 +82,58 @@ fn a_shape_that_contradicts_the_config() {
 }
 
 #[test]
+fn a_config_with_fewer_layers_than_the_weights() {
+    let words = ["config.json", "too few layers (1)"];
+    for (name, field) in
+        [(SMALL, "num_hidden_layers"), ("qwen-v1", "num_hidden_layers"), ("chatglm", "num_layers")]
+    {
+        config_refused(name, field, json!(1), &words);
+    }
+    let shorten_tower = |model: &Scratch| {
+        let mut config: Value = serde_json::from_slice(&model.read("config.json")).unwrap();
+        config["vision_config"]["depth"] = json!(1);
+        model.write("config.json", config.to_string());
+    };
+    refused("qwen3_5-vision", shorten_tower, &words);
+}
+
+#[test]
+fn a_config_that_leaves_weights_unread_is_warned_of() {
+    let model = Scratch::of("qwen2");
+    let warnings = || run(model.path(), &["-p", "Hello", "-n", "1"]).finish().succeeded().stderr;
+    assert!(!warnings().contains("has no use for"));
+    model.set("config.json", "model_type", json!("llama"));
+    assert!(warnings().contains("has no use for the tensor model.layers.0.self_attn.k_proj.bias"));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_link_that_leads_nowhere() {
+    for file in
+        ["chat_template.jinja", "tokenizer_config.json", "generation_config.json", "config.json", INDEX]
+    {
+        let dangle = |model: &Scratch| {
+            let link = model.path().join(file);
+            std::fs::remove_file(&link).ok();
+            std::os::unix::fs::symlink("../../blobs/absent", link).unwrap();
+        };
+        refused(SMALL, dangle, &[file, "a link to ../../blobs/absent", "download it again"]);
+    }
+}
+
+#[test]
 fn a_config_that_makes_no_sense() {
     for value in [json!(0), json!(-1), json!("64"), json!(1.5), json!(1u64 << 40), json!(null)] {
         config_refused(SMALL, "hidden_size", value, &["config.json", "hidden_size", "restore"]);
     }
+    let not_a_number = |model: &Scratch| {
+        model.set("config.json", "rms_norm_eps", json!("NaN"));
+        model.write(
+            "config.json",
+            String::from_utf8(model.read("config.json")).unwrap().replace("\"NaN\"", "NaN"),
+        );
+    };
+    refused(SMALL, not_a_number, &["config.json", "`rms_norm_eps` is wrong"]);
     config_refused(SMALL, "num_key_value_heads", json!(3), &["config.json", "3 key heads"]);
 }
 
@@ -182,5 +224,7 @@ fn only_the_files_that_the_index_names_count() {
     }
     model.write("model-00002-of-00002.safetensors", "half a download");
     let flags = ["--raw", "--json", "--temp", "0", "-n", "8", "--ignore-eos", "-p", &case.prompt];
-    assert_eq!(ids(&run(model.path(), &flags).finish().json()["token_ids"]), case.token_ids);
+    let finished = run(model.path(), &flags).finish();
+    assert!(finished.stderr.contains("where transformers would use"), "{finished:?}");
+    assert_eq!(ids(&finished.json()["token_ids"]), case.token_ids);
 }

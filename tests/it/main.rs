@@ -8,6 +8,7 @@ mod card;
 mod chat;
 mod command_line;
 mod measuring;
+mod odd_checkpoint;
 mod oracle;
 mod pictures;
 mod process;

@@ -1,0 +1,64 @@
+//! Finds weights that a config leaves out, without which a model would run and answer wrongly.
+
+use std::collections::BTreeSet;
+
+use super::{TOWER_PREFIX, tower_config};
+use crate::{
+    checkpoint::{Config, Tensors},
+    error::Result,
+    program::Program,
+};
+
+/// Refuses a config with fewer layers than the weights, in the text model or its tower.
+pub fn check_depth(config: &Config, program: &Program, tensors: &Tensors) -> Result<()> {
+    let check = |stack: &str, layers: usize| {
+        let is_beyond =
+            |name: &&str| layer_of(name).is_some_and(|(own, index)| own == stack && index >= layers);
+        match tensors.iter().map(|tensor| tensor.name.as_str()).find(is_beyond) {
+            Some(name) => {
+                Err(config.wrong(format!("it describes too few layers ({layers}): the weights have {name}")))
+            }
+            None => Ok(()),
+        }
+    };
+    if let Some(stack) = stack_of(program) {
+        check(stack, program.layers())?;
+    }
+    if let Some(tower) = tower_config(config)?
+        && let Some(depth) = tower.get("depth")?
+    {
+        check(&format!("{TOWER_PREFIX}blocks"), depth)?;
+    }
+    Ok(())
+}
+
+/// Only a warning, since some converters write biases of zeros.
+pub fn warn_of_unread(program: &Program, tensors: &Tensors) {
+    let vectors = program.vectors.iter().map(|(vector, _)| vector);
+    let weights = program.matrices.iter().chain(&program.experts).chain(vectors);
+    let read: BTreeSet<_> = weights.map(|weight| weight.name.as_str()).collect();
+    let stack = stack_of(program);
+    let unread = tensors.iter().map(|tensor| tensor.name.as_str()).find(|name| {
+        let is_parameter = name.ends_with(".weight") || name.ends_with(".bias");
+        is_parameter && layer_of(name).is_some_and(|(own, _)| Some(own) == stack) && !read.contains(name)
+    });
+    if let Some(name) = unread {
+        tracing::warn!(
+            "config.json has no use for the tensor {name}, so answers may be wrong; use the config that came \
+             with these weights"
+        );
+    }
+}
+
+/// The module that holds a program's layers.
+fn stack_of(program: &Program) -> Option<&str> {
+    Some(layer_of(&program.matrices.first()?.name)?.0)
+}
+
+/// `model.layers` and 3, for `model.layers.3.mlp.up_proj.weight`.
+fn layer_of(name: &str) -> Option<(&str, usize)> {
+    name.match_indices('.').find_map(|(dot, _)| {
+        let (index, _) = name[dot + 1..].split_once('.')?;
+        Some((&name[..dot], index.parse().ok()?))
+    })
+}
