@@ -92,7 +92,7 @@ pub enum Error {
     /// The model's output held a NaN or an infinity.
     #[error(
         "the model computed non-finite logits (NaN or infinity); its weights may be damaged, so \
-         download them again, or run `sluice check` to test the GPU"
+         download them again (`sluice pull --verify`), or run `sluice check` to test the GPU"
     )]
     NonFiniteLogits,
 

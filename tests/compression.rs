@@ -422,3 +422,22 @@ fn synthesis_follows_its_seed_and_overwrites_nothing() {
     assert!(contents(&root.path().join("a")) == first);
     assert!(refusal(synthesize(Path::new("llama"), &root.path().join("d"), &[])).contains("llama-3.1-70b"));
 }
+
+#[test]
+fn a_copy_that_the_last_release_wrote_is_used_as_it_is() {
+    let bench = Bench::new("llama-f16");
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released/compressed");
+    // The source gets the time that the marker has of it, and the copy the folder that its path gives.
+    let modified = &read_json(&stored.join(MARKER))["inputs"]["weights"]["model.safetensors"]["modified"];
+    let (seconds, nanoseconds) = serde_json::from_value(modified.clone()).unwrap();
+    let weights = fs::File::options().write(true).open(bench.model.join("model.safetensors")).unwrap();
+    weights.set_modified(SystemTime::UNIX_EPOCH + Duration::new(seconds, nanoseconds)).unwrap();
+    let expected = bench.run(FOUR);
+    for (file, bytes) in contents(&stored) {
+        fs::write(bench.copy().join(file), bytes).unwrap();
+    }
+    let before = times(&bench.copy());
+    assert_eq!(bench.run(FOUR), expected);
+    assert_eq!(times(&bench.copy()), before);
+    assert_eq!(answer(run(&stored)), expected);
+}

@@ -22,6 +22,8 @@ impl Identity {
         let mut spans =
             Vec::from_iter(tensors.iter().map(|tensor| &tensor.span).filter(|span| span.bytes > 0));
         spans.sort_by_key(|span| (span.source.path().file_name(), span.offset));
+        // One tensor may go by two names.
+        spans.dedup_by_key(|span| (span.source.path().to_owned(), span.offset));
         let samples = spans.iter().step_by(spans.len().div_ceil(MAX_SAMPLES).max(1));
         let samples = samples.map(|span| span.slice(0..span.bytes.min(SAMPLE_BYTES))).collect();
         spans.dedup_by_key(|span| span.source.path().to_owned());

@@ -10,6 +10,8 @@ use crate::size::{MIB, Size};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// A growth that lasts so long was no mistake.
+const PROVING_TIME: Duration = Duration::from_secs(60);
 /// With less than this free, the driver is about to page.
 const SCARCE_BYTES: u64 = 32 * MIB;
 
@@ -19,7 +21,7 @@ pub struct Pressure {
     wait_until: Instant,
     /// Doubles whenever growing proves wrong, since each change of plan reads weights again.
     wait: Duration,
-    has_just_grown: bool,
+    grown: Option<Instant>,
     /// The next plan may cut the weights afresh.
     pub wants_new_cut: bool,
 }
@@ -27,13 +29,7 @@ pub struct Pressure {
 impl Default for Pressure {
     fn default() -> Self {
         let now = Instant::now();
-        Self {
-            checked: now,
-            wait_until: now,
-            wait: CHECK_INTERVAL,
-            has_just_grown: false,
-            wants_new_cut: false,
-        }
+        Self { checked: now, wait_until: now, wait: CHECK_INTERVAL, grown: None, wants_new_cut: false }
     }
 }
 
@@ -41,8 +37,12 @@ impl Executor {
     /// Goes below what the plan took, which may be far less than the budget allowed.
     pub(super) fn shrink_budget(&mut self, planned_bytes: u64, demand: Demand, cause: &str) {
         let pressure = &mut self.pressure;
-        if std::mem::take(&mut pressure.has_just_grown) {
-            pressure.wait = (2 * pressure.wait).min(LONGEST_WAIT);
+        match pressure.grown.take() {
+            Some(grown) if grown.elapsed() < PROVING_TIME => {
+                pressure.wait = (2 * pressure.wait).min(LONGEST_WAIT)
+            }
+            Some(_) => pressure.wait = CHECK_INTERVAL,
+            None => {}
         }
         pressure.wait_until = Instant::now() + pressure.wait;
         self.plan = None;
@@ -55,7 +55,7 @@ impl Executor {
             return;
         }
         self.pressure.checked = Instant::now();
-        let Some(memory) = self.commands.gpu.memory() else { return };
+        let Some(memory) = self.commands.gpu.memory().filter(|memory| memory.is_live) else { return };
         if memory.free_bytes >= SCARCE_BYTES {
             self.grow_budget(memory.free_bytes);
         } else if let Some(plan) = &self.plan
@@ -76,7 +76,7 @@ impl Executor {
         }
         ledger.set_budget(usable_bytes);
         self.planner.budget.vram_bytes = vram_bytes;
-        self.pressure.has_just_grown = true;
+        self.pressure.grown = Some(Instant::now());
         // Parcels that were cut for a far smaller budget cost too many submissions.
         self.pressure.wants_new_cut = vram_bytes / 4 > budget.vram_bytes;
         if self.plan.take_if(|plan| plan.streams() || plan.host_cache_bytes > 0).is_some() {

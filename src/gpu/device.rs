@@ -35,6 +35,8 @@ pub struct Gpu {
     pub imports_host_memory: bool,
     /// The user has been told that an upload path gave way to another.
     pub has_refused_upload: AtomicBool,
+    /// The first device has warned of whatever this one would.
+    pub(super) is_spare: bool,
     pub(super) adapter: wgpu::Adapter,
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
@@ -48,11 +50,11 @@ impl Gpu {
     pub fn open(choice: &DeviceChoice) -> Result<Arc<Self>> {
         let adapter = choice.adapter()?;
         let info = adapter.get_info();
-        let cause = match Self::on(adapter) {
+        let cause = match Self::on(adapter, false) {
             Ok(gpu) => return Ok(gpu),
             Err(cause) => format!("cannot open {} on {}: {cause}", info.name, Backend::of(&info)),
         };
-        match choice.other_backends(&info).into_iter().find_map(|adapter| Self::on(adapter).ok()) {
+        match choice.other_backends(&info).into_iter().find_map(|adapter| Self::on(adapter, false).ok()) {
             Some(gpu) => {
                 tracing::warn!("{cause}; using {} instead", gpu.info.backend);
                 Ok(gpu)
@@ -63,12 +65,15 @@ impl Gpu {
 
     /// A second device on the same adapter, for work that may lose it.
     pub fn open_another(&self) -> Result<Arc<Self>> {
-        Self::on(self.adapter.clone()).map_err(Error::Device)
+        Self::on(self.adapter.clone(), true).map_err(Error::Device)
     }
 
-    fn on(adapter: wgpu::Adapter) -> Result<Arc<Self>, String> {
-        let Opened { device, queue, imports_host_memory } = opening::open(&adapter)?;
+    fn on(adapter: wgpu::Adapter, is_spare: bool) -> Result<Arc<Self>, String> {
+        let Opened { device, queue, imports_host_memory, shortfall } = opening::open(&adapter)?;
         let info = adapter.get_info();
+        if let Some(shortfall) = shortfall.filter(|_| !is_spare) {
+            tracing::warn!("{} {shortfall}", info.name);
+        }
         let capabilities = Capabilities::of(&adapter, device.features());
         let software = capabilities.is_software();
         Ok(Arc::new(Self {
@@ -79,6 +84,7 @@ impl Gpu {
             pipelines: Pipelines::new(&adapter, &device),
             imports_host_memory,
             has_refused_upload: false.into(),
+            is_spare,
             adapter,
             device,
             queue,

@@ -17,6 +17,8 @@ pub struct DeviceMemory {
     pub total_bytes: u64,
     /// What this process may still allocate before the driver starts paging.
     pub free_bytes: u64,
+    /// `free_bytes` follows what is allocated. Otherwise it is just the total.
+    pub is_live: bool,
     /// Of an integrated GPU: what is sure to be set aside for it, and so no part of the host's RAM.
     pub carve_out_bytes: u64,
     pub staging: StagingHeap,
@@ -39,8 +41,6 @@ pub fn query(adapter: &wgpu::Adapter) -> Option<DeviceMemory> {
 #[cfg(not(target_vendor = "apple"))]
 fn vulkan(adapter: &wgpu::Adapter) -> Option<DeviceMemory> {
     use ash::vk;
-
-    const AMD: u32 = 0x1002;
 
     // SAFETY: the handles are only queried, while `adapter` keeps them alive.
     let hal = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
@@ -84,17 +84,26 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<DeviceMemory> {
         Some(heap) => StagingHeap::Bar { free_bytes: free(heap) },
         None => StagingHeap::Host,
     };
-    // Vulkan names no carve-out, but heaps larger than all of the host's RAM prove one. AMD's drivers
-    // share it out between their two heaps; another's heaps may be the same memory twice.
-    let host_size = host.filter(|_| adapter.get_info().vendor == AMD).map_or(0, size);
-    let carve_out_bytes = (size(device) + host_size).saturating_sub(crate::system::total_memory());
     Some(DeviceMemory {
         total_bytes: size(device),
         free_bytes: free(device),
-        carve_out_bytes,
+        is_live: has_budget,
+        carve_out_bytes: carve_out_bytes(&adapter.get_info(), size(device)),
         staging,
         free_host_bytes: host.map(free),
     })
+}
+
+/// Vulkan names no carve-out, but a heap larger than all of the host's RAM proves one. Not so on
+/// amdgpu, whose heaps count host memory by a setting that may pass the RAM; it tells the size itself.
+#[cfg(not(target_vendor = "apple"))]
+fn carve_out_bytes(info: &wgpu::AdapterInfo, heap_bytes: u64) -> u64 {
+    const AMD: u32 = 0x1002;
+    if cfg!(target_os = "linux") && info.vendor == AMD {
+        let file = format!("/sys/bus/pci/devices/{}/mem_info_vram_total", info.device_pci_bus_id);
+        return std::fs::read_to_string(file).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+    }
+    heap_bytes.saturating_sub(crate::system::total_memory())
 }
 
 #[cfg(windows)]
@@ -112,6 +121,7 @@ fn dx12(adapter: &wgpu::Adapter) -> Option<DeviceMemory> {
     Some(DeviceMemory {
         total_bytes: dedicated.max(local.Budget),
         free_bytes: local.Budget.saturating_sub(local.CurrentUsage),
+        is_live: true,
         carve_out_bytes: dedicated,
         staging: if free_host_bytes.is_some() { StagingHeap::Host } else { StagingHeap::Device },
         free_host_bytes,
@@ -129,6 +139,7 @@ fn metal(adapter: &wgpu::Adapter) -> Option<DeviceMemory> {
     Some(DeviceMemory {
         total_bytes,
         free_bytes: total_bytes.saturating_sub(device.currentAllocatedSize() as u64),
+        is_live: true,
         carve_out_bytes: 0,
         staging: if device.hasUnifiedMemory() { StagingHeap::Device } else { StagingHeap::Host },
         free_host_bytes: None,

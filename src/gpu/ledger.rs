@@ -153,6 +153,7 @@ mod tests {
         Ledger::new(Some(DeviceMemory {
             total_bytes: 4 * GIB,
             free_bytes: 4 * GIB,
+            is_live: true,
             carve_out_bytes: 0,
             staging: StagingHeap::Bar { free_bytes: 256 * MIB },
             free_host_bytes,

@@ -19,6 +19,8 @@ pub struct Opened {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub imports_host_memory: bool,
+    /// What it had to do without, and why.
+    pub shortfall: Option<String>,
 }
 
 /// The optional features that the adapter offers and Sluice has a use for.
@@ -51,8 +53,10 @@ pub fn open(adapter: &wgpu::Adapter) -> Result<Opened, String> {
         .chain([("its optional features", Features::empty(), false)]);
     for (missing, features, imports) in attempts {
         if let Ok(opened) = open_with(adapter, features, imports) {
-            tracing::warn!("{} opens only without {missing} ({cause})", adapter.get_info().name);
-            return Ok(opened);
+            return Ok(Opened {
+                shortfall: Some(format!("opens only without {missing} ({cause})")),
+                ..opened
+            });
         }
     }
     Err(cause)
@@ -74,5 +78,5 @@ fn open_with(adapter: &wgpu::Adapter, features: Features, imports: bool) -> Resu
         wgpu::Backend::Vulkan => super::vulkan::open_device(adapter, &descriptor, imports)?,
         _ => pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| error.to_string())?,
     };
-    Ok(Opened { device, queue, imports_host_memory: imports })
+    Ok(Opened { device, queue, imports_host_memory: imports, shortfall: None })
 }

@@ -46,7 +46,7 @@ impl Gpu {
             }
             let pipeline = self.compile(id, &baseline, bindings)?;
             tracing::debug!("{error}, with {:?}", variant.parameters);
-            if self.pipelines.fallbacks.fetch_add(1, Relaxed) == 0 {
+            if self.pipelines.fallbacks.fetch_add(1, Relaxed) == 0 && !self.is_spare {
                 tracing::warn!(
                     "the driver cannot compile some of the fast kernels, so plainer ones run instead"
                 );

@@ -32,9 +32,11 @@ impl Remembered {
     pub(super) fn of(adapter: &wgpu::Adapter, subject: &str) -> Option<Self> {
         let info = adapter.get_info();
         let card = fingerprint((&info.name, info.backend.to_str(), &info.device_pci_bus_id));
+        // Metal is part of the system, and has no version of its own.
+        let system_version = cfg!(target_vendor = "apple").then(|| sysinfo::System::os_version().ok());
         Some(Self {
             path: system::cache_folder()?.join("adapters").join(format!("{card:016x}")).join(subject),
-            conditions: fingerprint((driver_of(adapter), SHADERS, env!("CARGO_PKG_VERSION"))),
+            conditions: fingerprint((driver_of(adapter), system_version, SHADERS, env!("CARGO_PKG_VERSION"))),
         })
     }
 

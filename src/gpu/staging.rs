@@ -18,15 +18,17 @@ impl Staging {
     /// wgpu would put every one of them in a small BAR, so those that it has no room for are
     /// allocated in the host heap, past wgpu.
     pub fn new(gpu: &Gpu, label: &str, bytes: u64, usage: Usage) -> Result<Self> {
-        let allocated = gpu.allocate_with(label, bytes, usage, Claim::Spare);
-        #[cfg(not(target_vendor = "apple"))]
-        if allocated.is_err()
-            && matches!(gpu.ledger.staging, super::StagingHeap::Bar { .. })
-            && let Some((buffer, window)) = super::vulkan::allocate_on_host(gpu, Buffer::padded(bytes))
-        {
-            return Ok(Self { buffer, lasting_window: Some(window) });
+        match gpu.allocate_with(label, bytes, usage, Claim::Spare) {
+            Ok(buffer) => Ok(Self { buffer, lasting_window: None }),
+            #[cfg(not(target_vendor = "apple"))]
+            Err(crate::Error::OutOfMemory(_))
+                if matches!(gpu.ledger.staging, super::StagingHeap::Bar { .. }) =>
+            {
+                let (buffer, window) = super::vulkan::allocate_on_host(gpu, label, Buffer::padded(bytes))?;
+                Ok(Self { buffer, lasting_window: Some(window) })
+            }
+            Err(error) => Err(error),
         }
-        Ok(Self { buffer: allocated?, lasting_window: None })
     }
 
     /// Gives the host the first `bytes` of a buffer that is idle.

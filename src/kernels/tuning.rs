@@ -1,6 +1,6 @@
 //! The method in use for each format and row count, and those that tuning found best on an adapter.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,10 +20,22 @@ pub struct Choice {
     pub method: Method,
 }
 
+/// How far the tuning of a format has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// From the largest row count down.
+    pub classes_done: usize,
+    /// The tries at the next class that never came to an end.
+    pub broken_tries: u32,
+}
+
+impl Progress {
+    pub const DONE: Self = Self { classes_done: TOKEN_CLASSES.len(), broken_tries: 0 };
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tuning {
-    /// The formats whose methods have been measured.
-    pub tuned: BTreeSet<Format>,
+    pub progress: BTreeMap<Format, Progress>,
     /// One for each format and class of row counts.
     choices: Vec<Choice>,
 }
@@ -37,23 +49,32 @@ impl Tuning {
         };
         let choices =
             Format::ALL.into_iter().flat_map(|format| TOKEN_CLASSES.map(|tokens| choice(format, tokens)));
-        Self { tuned: BTreeSet::new(), choices: choices.collect() }
+        Self { progress: BTreeMap::new(), choices: choices.collect() }
     }
 
-    /// Where this adapter's tuning is kept. `SLUICE_TUNING=off` leaves every kernel at its default.
+    /// Where this adapter's tuning is kept, unless `SLUICE_TUNING` takes its place.
     pub fn file(gpu: &Gpu) -> Option<Remembered> {
-        gpu.remembered("tuning")
-            .filter(|_| std::env::var_os("SLUICE_TUNING").is_none_or(|value| value != "off"))
+        gpu.remembered("tuning").filter(|_| !is_asked_for("off") && !is_asked_for("matrix-units"))
     }
 
     pub fn for_adapter(gpu: &Gpu) -> Self {
+        if is_asked_for("matrix-units") {
+            let mut tuning = Self::defaults(gpu);
+            for choice in &mut tuning.choices {
+                let mut methods = candidates(&gpu.capabilities, choice.format, choice.tokens).into_iter();
+                choice.method = methods
+                    .find(|method| matches!(method, Method::Cooperative { .. }))
+                    .unwrap_or(choice.method);
+            }
+            return tuning;
+        }
         let saved = Self::file(gpu).and_then(|file| file.read::<Self>());
         saved.and_then(|saved| saved.checked(gpu)).unwrap_or_else(|| Self::defaults(gpu))
     }
 
     /// Gives nothing if it names a method that this device cannot run.
     pub fn checked(self, gpu: &Gpu) -> Option<Self> {
-        let mut tuning = Self { tuned: self.tuned, ..Self::defaults(gpu) };
+        let mut tuning = Self { progress: self.progress, ..Self::defaults(gpu) };
         let is_sound = self.choices.into_iter().all(|choice| tuning.choose(&gpu.capabilities, choice));
         is_sound.then_some(tuning)
     }
@@ -79,4 +100,8 @@ impl Tuning {
         methods.dedup();
         methods
     }
+}
+
+fn is_asked_for(setting: &str) -> bool {
+    std::env::var_os("SLUICE_TUNING").is_some_and(|value| value == setting)
 }

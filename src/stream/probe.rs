@@ -60,7 +60,9 @@ fn measure_once<T: Copy + Serialize + DeserializeOwned>(
 pub fn pinning_pays(commands: &mut Commands, layout: &Layout) -> Result<bool> {
     /// A tier that is smaller is quick to walk.
     const SAMPLE_BYTES: u64 = 64 * MIB;
-    const NOTICEABLE_SECONDS: f64 = 25e-6;
+    /// What pinning saves is a copy on the host, at about this rate.
+    const COPIED_BYTES_PER_SECOND: f64 = 10e9;
+    const SUBMISSIONS_PER_PARCEL: f64 = 2.0;
 
     let gpu = commands.gpu.clone();
     let pinned_bytes = layout.memory_in(Home::Ram).min(gpu.ledger.pinnable_bytes());
@@ -68,13 +70,23 @@ pub fn pinning_pays(commands: &mut Commands, layout: &Layout) -> Result<bool> {
         return Ok(true);
     }
     let sample_bytes = if pinned_bytes >= 4 * SAMPLE_BYTES { 4 * SAMPLE_BYTES } else { SAMPLE_BYTES };
-    measure_once(&gpu, "pinning", format!("{sample_bytes} bytes"), || {
+    let walk_seconds = measure_once(&gpu, "pinning", format!("seconds for {sample_bytes} bytes"), || {
         let usual = quickest_submission(commands)?;
         let mut sample = HostBlock::new(sample_bytes)?;
-        // The tier pins what it can of a driver that refuses so much.
-        Ok(!sample.import(&gpu, Claim::Spare)
-            || quickest_submission(commands)? < 1.5 * usual + NOTICEABLE_SECONDS)
-    })
+        if !sample.import(&gpu, Claim::Spare) {
+            return Err(Error::OutOfMemory("the driver pins too little".into()));
+        }
+        Ok((quickest_submission(commands)? - usual).max(0.0))
+    });
+    let saved_seconds = layout.parcels.largest_bytes() as f64 / COPIED_BYTES_PER_SECOND;
+    match walk_seconds {
+        Ok(seconds) => {
+            Ok(SUBMISSIONS_PER_PARCEL * seconds * (pinned_bytes as f64 / sample_bytes as f64) < saved_seconds)
+        }
+        // The little that such a driver does pin is quick to walk.
+        Err(Error::OutOfMemory(_)) => Ok(true),
+        Err(error) => Err(error),
+    }
 }
 
 fn quickest_submission(commands: &mut Commands) -> Result<f64> {

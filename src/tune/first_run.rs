@@ -12,17 +12,21 @@ use crate::{
     check::{case::Rig, products::DeviceMatrix, weights::RandomMatrix},
     checkpoint::{Format, Matrix},
     error::{Error, Result},
-    gpu::Gpu,
-    kernels::{choices::candidates, method::Method, tuning::Tuning},
+    gpu::{Gpu, Remembered},
+    kernels::{
+        choices::{TOKEN_CLASSES, candidates},
+        method::Method,
+        tuning::{Progress, Tuning},
+    },
     program::Combine,
     size::MIB,
 };
 
-/// No measurement starts later than this.
-const TIME_LIMIT: Duration = Duration::from_secs(6);
+/// No class of row counts is begun later than this. The next start goes on with it.
+const TIME_LIMIT: Duration = Duration::from_secs(5);
+/// A driver that crashes in a fast kernel gets to do so this often.
+const MAX_BROKEN_TRIES: u32 = 2;
 const EACH_METHOD: Duration = Duration::from_millis(15);
-/// The most to gain comes first: prompts on matrix units, then drafts.
-const CLASSES: [u32; 7] = [64, 32, 16, 8, 4, 2, 1];
 /// Fewer weights of a format, or less memory to measure in, are not worth the wait.
 const LEAST_BYTES: u64 = 64 * MIB;
 const COLS: u32 = 4096;
@@ -35,73 +39,87 @@ pub fn tune_if_new<'a>(
     budget_bytes: u64,
     interrupt: &Arc<AtomicBool>,
 ) -> Result<Tuning> {
-    let known = Tuning::for_adapter(gpu);
+    let mut tuning = Tuning::for_adapter(gpu);
     let mut bytes = BTreeMap::<Format, u64>::new();
-    for matrix in matrices.filter(|matrix| !known.tuned.contains(&matrix.format())) {
+    for matrix in matrices {
         *bytes.entry(matrix.format()).or_default() += matrix.data.bytes;
     }
+    bytes.retain(|format, bytes| {
+        budget_bytes.min(*bytes) >= LEAST_BYTES && tuning.progress.get(format) != Some(&Progress::DONE)
+    });
     // One format a start, so that the wait stays short: the model's main one first.
-    let largest = bytes
-        .into_iter()
-        .filter(|&(_, bytes)| bytes.min(budget_bytes) >= LEAST_BYTES)
-        .max_by_key(|pair| pair.1);
+    let largest = bytes.into_iter().max_by_key(|&(_, bytes)| bytes);
     let (Some((format, _)), Some(file), false) = (largest, Tuning::file(gpu), gpu.info.software) else {
-        return Ok(known);
+        return Ok(tuning);
     };
-    let mut tuning = known.clone();
-    tuning.tuned.insert(format);
-    // Written first, so that a driver that crashes in a fast kernel does so once.
-    if let Err(error) = file.write(&tuning) {
-        tracing::warn!("the kernels are not tuned, since the result could not be kept: {error}");
-        return Ok(known);
-    }
-    tracing::info!(
-        "tuning the {} kernels for {}, which takes a few seconds, once",
-        format.name(),
-        gpu.info.name
-    );
-    match measure(gpu, format, budget_bytes, interrupt, &mut tuning) {
+    let mut run = Run { tuning: &mut tuning, file, format };
+    match run.go_on(gpu, budget_bytes, interrupt) {
         Ok(()) => {}
-        Err(Error::Interrupted) => return file.write(&known).and(Err(Error::Interrupted)),
+        Err(Error::Interrupted) => {
+            run.note(|progress| progress.broken_tries = 0).ok();
+            return Err(Error::Interrupted);
+        }
         Err(error) => {
             tracing::warn!("tuning stopped early, and the other kernels keep their defaults: {error}")
         }
     }
-    if let Err(error) = file.write(&tuning) {
-        tracing::warn!("the tuning serves only this run: {error}");
-    }
     Ok(tuning)
 }
 
-fn measure(
-    gpu: &Gpu,
+struct Run<'a> {
+    tuning: &'a mut Tuning,
+    file: Remembered,
     format: Format,
-    budget_bytes: u64,
-    interrupt: &Arc<AtomicBool>,
-    tuning: &mut Tuning,
-) -> Result<()> {
-    let start = Instant::now();
-    let spare = gpu.open_another()?;
-    spare.ledger.set_budget(budget_bytes);
-    let mut rig = Rig::new(&spare, interrupt.clone())?;
-    let matrix = sized_matrix(&mut rig, format, budget_bytes)?;
-    let mut contest = Contest { rig: &mut rig, matrix, duration: EACH_METHOD };
-    for (turn, tokens) in CLASSES.into_iter().enumerate() {
-        let mut methods = candidates(&gpu.capabilities, format, tokens);
-        // Sums in half precision cost more accuracy than a default may.
-        methods.retain(|method| !matches!(method, Method::Tiled { half: true, .. }));
-        methods[1..].sort_by_key(|method| !matches!(method, Method::Cooperative { .. }));
-        // However slow the compiler, the default and its first rival are tried on prompts.
-        let assured = if turn == 0 { 2 } else { 0 };
-        let in_time =
-            (0..).zip(methods).take_while(|&(place, _)| place < assured || start.elapsed() < TIME_LIMIT);
-        if let Some((choice, gain)) = contest.run(tokens, in_time.map(|(_, method)| method))? {
-            tracing::debug!("{tokens} rows: {} ({gain:.2}x the default)", choice.method);
-            tuning.choose(&gpu.capabilities, choice);
-        }
+}
+
+impl Run<'_> {
+    fn note(&mut self, change: impl FnOnce(&mut Progress)) -> Result<()> {
+        change(self.tuning.progress.entry(self.format).or_default());
+        self.file.write(self.tuning)
     }
-    spare.save_pipelines();
-    Ok(())
+
+    fn go_on(&mut self, gpu: &Gpu, budget_bytes: u64, interrupt: &Arc<AtomicBool>) -> Result<()> {
+        let start = Instant::now();
+        let name = self.format.name();
+        let Progress { classes_done, broken_tries } =
+            self.tuning.progress.get(&self.format).copied().unwrap_or_default();
+        if broken_tries >= MAX_BROKEN_TRIES {
+            tracing::warn!(
+                "tuning the {name} kernels keeps breaking off, and is given up; `sluice bench kernels --tune` tries again"
+            );
+            return self.note(|progress| *progress = Progress::DONE);
+        }
+        self.note(|progress| progress.broken_tries += 1)?;
+        tracing::info!("tuning the {name} kernels for {}; the result is kept", gpu.info.name);
+        let spare = gpu.open_another()?;
+        spare.ledger.set_budget(budget_bytes);
+        let mut rig = Rig::new(&spare, interrupt.clone())?;
+        let matrix = sized_matrix(&mut rig, self.format, budget_bytes)?;
+        let mut contest = Contest { rig: &mut rig, matrix, duration: EACH_METHOD };
+        // The most to gain comes first: prompts on matrix units, then drafts.
+        for tokens in TOKEN_CLASSES.into_iter().rev().skip(classes_done) {
+            let mut methods = candidates(&gpu.capabilities, self.format, tokens);
+            // Sums in half precision cost more accuracy than a default may.
+            methods.retain(|method| !matches!(method, Method::Tiled { half: true, .. }));
+            let announce = |method: &Method| {
+                if start.elapsed() > TIME_LIMIT {
+                    tracing::info!("still tuning: {method}");
+                }
+            };
+            if let Some((choice, gain)) = contest.run(tokens, methods.into_iter().inspect(announce))? {
+                tracing::debug!("{tokens} rows: {} ({gain:.2}x the default)", choice.method);
+                self.tuning.choose(&gpu.capabilities, choice);
+            }
+            spare.save_pipelines();
+            self.note(|progress| {
+                *progress = Progress { classes_done: progress.classes_done + 1, broken_tries: 1 }
+            })?;
+            if start.elapsed() > TIME_LIMIT {
+                break;
+            }
+        }
+        self.note(|progress| progress.broken_tries = 0)
+    }
 }
 
 /// As large as a real one, unless this GPU would take long over that; in copies that no cache keeps.

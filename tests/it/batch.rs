@@ -205,7 +205,7 @@ fn results_are_added_only_to_those_of_the_same_weights() {
     let files = Files::with(numbered(1));
     files.command("out", &[]).finish().succeeded();
     // It is stored, so it may never change.
-    assert_eq!(files.results()[0]["model_digest"], "DIGEST");
+    assert_eq!(files.results()[0]["model_digest"], "676a3fec60edc59a");
     fs::write(files.path("in"), numbered(2)).unwrap();
     let copy = Scratch::of(SMALL);
     assert_eq!(files.command_for(copy.path(), "out", &[]).finish().json()["answered"], 1);

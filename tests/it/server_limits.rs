@@ -108,7 +108,7 @@ fn silent_connections_block_nobody_and_are_closed() {
 #[test]
 fn a_client_that_stops_reading_loses_its_place() {
     // More than the system's buffers take of a stream.
-    let flood = ["a", "b", "c", "d"].map(|letter| letter.repeat(1 << 17));
+    let flood = ["a", "b", "c", "d"].map(|letter| letter.repeat(1 << 19));
     let model = crate::replies::reciting(flood.each_ref().map(String::as_str));
     let server = Server::start(model.path(), &["--parallel", "1", "--queue", "0", "--client-timeout", "0.5"]);
     let body = json!({"prompt": "<|thinking|>", "stream": true, "logprobs": 20, "ignore_eos": true, "max_tokens": 2000});

@@ -14,6 +14,7 @@ pub struct Counts {
     pub peak_pinned_bytes: u64,
     /// The most that stayed pinned while a kernel of more than one workgroup was recorded.
     pub peak_pinned_bytes_at_work: u64,
+    pub matrix_unit_shaders: u64,
     pub failed_pipelines: u64,
     pub pipelines_without_cache: u64,
     /// What pipeline caches were started from.

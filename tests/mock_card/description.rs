@@ -47,9 +47,13 @@ pub unsafe extern "system" fn extensions(
     let mut own_count = all.len() as u32;
     own(card, layer, &mut own_count, all.as_mut_ptr()).result().unwrap();
     all.truncate(own_count as usize);
-    let matrices = settings::get().lists_matrix_units.then_some(khr::cooperative_matrix::NAME);
-    for name in [ext::memory_budget::NAME].into_iter().chain(matrices) {
-        all.retain(|known| known.extension_name_as_c_str() != Ok(name));
+    let habits = settings::get();
+    all.retain(|known| known.extension_name_as_c_str() != Ok(ext::memory_budget::NAME));
+    let added = [
+        (ext::memory_budget::NAME, habits.reports_budget),
+        (khr::cooperative_matrix::NAME, habits.lists_matrix_units),
+    ];
+    for (name, _) in added.into_iter().filter(|&(_, is_listed)| is_listed) {
         all.push(vk::ExtensionProperties::default().extension_name(name).unwrap().spec_version(1));
     }
     enumerate(&all, count, out)

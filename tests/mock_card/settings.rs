@@ -24,6 +24,8 @@ pub struct Settings {
     /// The part of the VRAM that the host can map; 0 is resizable BAR.
     pub bar_mib: u64,
     pub host_mib: u64,
+    /// Has VK_EXT_memory_budget.
+    pub reports_budget: bool,
     /// As RADV does: grants more than a heap holds, and loses the device at the next submission.
     pub overcommits: bool,
     /// Refuses to pin more host memory than this.
@@ -57,6 +59,7 @@ impl Default for Settings {
             vram_mib: 4096,
             bar_mib: 256,
             host_mib: 8192,
+            reports_budget: true,
             overcommits: true,
             most_pinned_kib: u64::MAX,
             walk_microseconds_per_mib: 0,

@@ -26,15 +26,18 @@ pub unsafe extern "system" fn create_shader_module(
     const HEADER_WORDS: usize = 5;
     const OP_CAPABILITY: u32 = 2 << 16 | 17;
     const GROUP_NON_UNIFORM: u32 = 61;
+    const COOPERATIVE_MATRIX: u32 = 6022;
 
     let result =
         function::<vk::PFN_vkCreateShaderModule>("vkCreateShaderModule")(device, info, allocator, out);
     let spirv = std::slice::from_raw_parts((*info).p_code, (*info).code_size / 4);
-    let mut capabilities = spirv[HEADER_WORDS..].chunks(2).take_while(|words| words[0] == OP_CAPABILITY);
+    let capabilities = spirv[HEADER_WORDS..].chunks(2).take_while(|words| words[0] == OP_CAPABILITY);
+    let needs = |capability| capabilities.clone().any(|words| words[1] == capability);
+    counts::update(|counts| counts.matrix_unit_shaders += u64::from(needs(COOPERATIVE_MATRIX)));
     let mut shaders = SUBGROUP_SHADERS.lock().unwrap();
     // Handles are used again.
     shaders.remove(&*out);
-    shaders.extend(capabilities.any(|words| words[1] == GROUP_NON_UNIFORM).then_some(*out));
+    shaders.extend(needs(GROUP_NON_UNIFORM).then_some(*out));
     result
 }
 

@@ -16,7 +16,7 @@ use crate::{
     gpu::Gpu,
     kernels::{
         choices::{TOKEN_CLASSES, candidates},
-        tuning::Tuning,
+        tuning::{Progress, Tuning},
     },
     tune::Contest,
 };
@@ -177,7 +177,7 @@ fn tune_and_save(gpu: &Arc<Gpu>, filter: &[String], duration: Duration) -> Resul
                 output::note(format_args!("{name:10} {tokens:2} rows: {method} ({gain:.2}x the default)"));
             }
         }
-        tuning.tuned.insert(format);
+        tuning.progress.insert(format, Progress::DONE);
     }
     file.write(&tuning)?;
     output::note(format_args!("the tuning is in {}", file.path().display()));

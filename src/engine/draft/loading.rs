@@ -179,7 +179,7 @@ fn small_model(
         )));
     }
     let tensors = if download { small.download()? } else { Tensors::survey(&small.repository)? };
-    drafting_planner(model::program(&small.config, &|name| tensors.find(name).is_some())?, &tensors, main)
+    drafting_planner(model::program_for(&small.config, &tensors)?, &tensors, main)
 }
 
 fn mtp_head(

@@ -55,8 +55,12 @@ impl Tower {
         Ok(tower)
     }
 
+    fn demand(patches: u32) -> Demand {
+        Demand { rows: patches, ..Demand::decoding(patches) }
+    }
+
     fn plan(&self, patches: u32) -> Result<Plan> {
-        self.planner.plan(Demand { rows: patches, ..Demand::decoding(patches) }, None)
+        self.planner.plan(Self::demand(patches), None)
     }
 
     /// Gives these pictures their embeddings. `progress` hears what share is done.
@@ -72,7 +76,11 @@ impl Tower {
         let total: u32 = pictures.iter().map(room).sum();
         let shared = total.min(SHARED_PATCHES).min(self.most_tokens * TOKEN_PATCHES);
         let rows = pictures.iter().map(room).fold(shared, u32::max);
-        let mut executor = model.lend(self.planner.clone(), self.plan(rows)?)?;
+        // The model's budget may have moved since the pictures were sized.
+        let mut planner = self.planner.clone();
+        planner.budget.vram_bytes = model.planner.budget.vram_bytes.saturating_sub(Commands::BYTES);
+        let current = planner.plan(Self::demand(rows), None).ok().filter(|plan| plan.capacity.rows >= rows);
+        let mut executor = model.lend(planner, current.map_or_else(|| self.plan(rows), Ok)?)?;
         let (table, mut done, mut rest) = (self.position_table()?, 0, &mut pictures[..]);
         while !rest.is_empty() {
             let (mut count, mut taken) = (0, 0);

@@ -7,7 +7,11 @@ use ash::{ext::external_memory_host, vk};
 use memmap2::MmapRaw;
 use wgpu::hal::{api::Vulkan, vulkan};
 
-use crate::gpu::{buffer::Buffer, device::Gpu, ledger::Claim, mapping::Window};
+use crate::{
+    error::{Error, Result},
+    gpu::{buffer::Buffer, device::Gpu, ledger::Claim, mapping::Window},
+    size::Size,
+};
 
 const HANDLE: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
@@ -131,18 +135,25 @@ pub fn import(gpu: &Gpu, memory: &Arc<MmapRaw>, claim: Claim) -> Option<Buffer> 
     Some(gpu.adopt(buffer, charge))
 }
 
-/// A buffer that stays mapped. Gives nothing if the budget or the driver refuses.
-pub fn allocate_on_host(gpu: &Gpu, size: u64) -> Option<(Buffer, Window)> {
-    let charge = gpu.ledger.charge_host("staging", size, Claim::Needed).ok()?;
+/// A buffer that stays mapped.
+pub fn allocate_on_host(gpu: &Gpu, label: &str, size: u64) -> Result<(Buffer, Window)> {
+    let charge = gpu.ledger.charge_host(label, size, Claim::Needed)?;
+    let refused = || {
+        Error::OutOfMemory(format!(
+            "the driver refused {} of host memory for {label}; lower --vram or --ram",
+            Size(size)
+        ))
+    };
     let usage = vk::BufferUsageFlags::TRANSFER_SRC | vk::BufferUsageFlags::STORAGE_BUFFER;
     // SAFETY: nothing is imported. The memory is mapped until it is freed, and is initialized here.
     unsafe {
-        let raw = RawBuffer::new(gpu, size, usage, None)?;
-        let start = raw.device.map_memory(raw.memory, 0, size, vk::MemoryMapFlags::empty()).ok()?;
-        let start = NonNull::new(start.cast::<u8>())?;
+        let raw = RawBuffer::new(gpu, size, usage, None).ok_or_else(refused)?;
+        let start =
+            raw.device.map_memory(raw.memory, 0, size, vk::MemoryMapFlags::empty()).map_err(|_| refused())?;
+        let start = NonNull::new(start.cast::<u8>()).ok_or_else(refused)?;
         start.write_bytes(0, size as usize);
         let buffer = raw.wrap(gpu, size, wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::STORAGE);
         let window = Window::over_mapped(gpu, start, size as usize, Arc::new(buffer.clone()));
-        Some((gpu.adopt(buffer, charge), window))
+        Ok((gpu.adopt(buffer, charge), window))
     }
 }

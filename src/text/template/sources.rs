@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::{
+    checkpoint::hub::NAMED_TEMPLATES,
     error::{Error, Result},
     small_file,
 };
@@ -48,7 +49,8 @@ pub fn default_source(folder: &Path, configured: Option<&Value>) -> Result<Optio
 
 /// The one for conversations with tools, if that is another.
 pub fn tool_use_source(folder: &Path, configured: Option<&Value>) -> Result<Option<String>> {
-    let file = read(&folder.join("additional_chat_templates").join("tool_use.jinja"))?;
+    small_file::refuse_dangling(&folder.join(NAMED_TEMPLATES))?;
+    let file = read(&folder.join(NAMED_TEMPLATES).join("tool_use.jinja"))?;
     // Files take the place of all that a config lists.
     if file.is_some() || folder.join("chat_template.jinja").exists() {
         return Ok(file);

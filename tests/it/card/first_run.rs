@@ -28,8 +28,8 @@ fn the_upload_path_and_the_pipelines_are_remembered() {
 }
 
 #[test]
-fn a_card_is_tuned_once_within_the_budget() {
-    let card = Card::new(json!({}));
+fn a_card_is_tuned_in_its_first_starts_and_within_the_budget() {
+    let card = Card::new(json!({"refuses": "pinning"}));
     let model = large_model(&card);
     let start = |model: &Path| {
         let mut command = card.hosts(run(model, &TWO_TOKENS));
@@ -46,12 +46,32 @@ fn a_card_is_tuned_once_within_the_budget() {
         first.stderr.contains("tuning the bf16 kernels") && first.stderr.contains("64 rows: "),
         "{first:?}"
     );
-    assert_eq!(warnings(&first), [""; 0]);
+    assert_eq!(warnings(&first).len(), 1, "the device for tuning repeats none");
     // The driver's allocator rounds small buffers up to blocks of 4 MiB.
     assert!(card.count("peak_vram_bytes") <= 88 * MIB);
-    let second = start(&model);
-    assert!(!second.stderr.contains("tuning"), "{second:?}");
-    assert_eq!(first.json()["logprobs"], second.json()["logprobs"]);
+    // Each start measures at least one of the seven classes, and none twice.
+    let later = (0..7).map(|_| start(&model).stderr).take_while(|log| log.contains("tuning"));
+    let log = String::from_iter([first.stderr].into_iter().chain(later));
+    let classes = log.lines().filter_map(|line| Some(line.split_once(" rows: ")?.0));
+    assert_eq!(Vec::from_iter(classes), ["64", "32", "16", "8", "4", "2", "1"]);
+    assert!(!start(&model).stderr.contains("tuning"));
+}
+
+#[test]
+fn a_tuning_that_keeps_being_killed_is_given_up_with_a_warning() {
+    use std::io::{BufRead, BufReader};
+
+    let card = Card::new(json!({}));
+    let mut command = card.hosts(run(&large_model(&card), &TWO_TOKENS));
+    command.env_remove("SLUICE_TUNING");
+    for _ in 0..2 {
+        let mut child = command.spawn().unwrap();
+        let mut notes = BufReader::new(child.stderr.take().unwrap()).lines();
+        assert!(notes.any(|line| line.unwrap().starts_with("tuning the")));
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+    assert!(warnings(&command.finish().succeeded())[0].contains("is given up"));
+    assert!(!command.finish().succeeded().stderr.contains("tuning"));
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn a_ram_tier_larger_than_the_host_heap_is_pinned_in_part() {
 
 #[test]
 fn the_tier_is_not_pinned_where_each_submission_would_walk_it() {
-    let card = Card::new(json!({"walk_microseconds_per_mib": 1000}));
+    let card = Card::new(json!({"walk_microseconds_per_mib": 100}));
     let flags = ["--mode", "stream", "--upload", "imported"];
     let report = card.hosts(run(&large_model(&card), &TWO_TOKENS)).args(flags).finish().json();
     assert_eq!(report["profile"]["upload"], "imported");
@@ -118,4 +118,14 @@ fn the_budget_shrinks_beside_another_program_and_recovers_after_it() {
     let finished = wait(child).succeeded();
     let answers = Vec::from_iter(finished.stdout.split_terminator("\n\n"));
     assert!(answers.len() >= 3 && answers.iter().all(|answer| *answer == answers[0]), "{answers:?}");
+}
+
+#[test]
+fn the_budget_stays_within_a_card_whose_driver_cannot_say_what_is_free() {
+    let card = Card::new(json!({"reports_budget": false, "vram_mib": 200, "bar_mib": 0}));
+    // Long enough for Sluice to look at the driver again.
+    let flags =
+        ["--json", "--raw", "-p", "a", "-n", "4", "--ram", "0", "--read-limit", "60m", "--draft", "none"];
+    let report = card.hosts(run(&large_model(&card), &flags)).finish().json();
+    assert!(report["peak_vram_bytes"].as_u64().unwrap() <= 100 * MIB, "{report}");
 }

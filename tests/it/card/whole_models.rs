@@ -24,16 +24,33 @@ fn the_release_build_matches_transformers_on_every_kernel_and_fixture() {
 #[test]
 #[ignore = "needs the release build, and downloads SmolLM2-135M-Instruct; scripts/test runs it"]
 fn the_release_build_streams_a_real_model_from_a_tier_larger_than_the_host_heap() {
-    const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
     let card = Card::new(json!({"host_mib": 100}));
+    let report = real_answer(&card, &["--vram", "96MiB", "--mode", "stream"], "off");
+    assert!(report["placement"]["ram_bytes"].as_u64().unwrap() > 250 * MIB);
+}
+
+#[test]
+#[ignore = "needs the release build, a download, and a lavapipe with matrix units; .ci/run runs it"]
+fn a_real_model_matches_transformers_on_matrix_units() {
+    let driver =
+        std::env::var("NEW_LAVAPIPE").expect("NEW_LAVAPIPE should name a libvulkan_lvp.so of Mesa 26");
+    let card = Card::new(json!({"driver": driver}));
+    real_answer(&card, &[], "matrix-units");
+    assert!(card.count("matrix_unit_shaders") > 0);
+}
+
+/// The release build's report, once it is found to match transformers.
+fn real_answer(card: &Card, flags: &[&str], tuning: &str) -> Value {
+    const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
     let expected = Expected::read(&in_tests("real/smollm2-135m-instruct.json"));
     let case = expected.cases.iter().find(|case| case.name == "chat").unwrap();
-    let mut command = card.hosts(release(&["run", MODEL, "--vram", "96MiB", "--mode", "stream"]));
-    let finished = command.args(greedy_flags(case)).env_remove("HF_HUB_OFFLINE").finish();
+    let mut command = card.hosts(release(&["run", MODEL]));
+    command.args(flags).args(greedy_flags(case)).env("SLUICE_TUNING", tuning).env_remove("HF_HUB_OFFLINE");
+    let finished = command.finish();
     assert_eq!(warnings(&finished), [""; 0]);
     let report = finished.json();
-    assert!(report["placement"]["ram_bytes"].as_u64().unwrap() > 250 * MIB);
     check(MODEL, case, &report);
+    report
 }
 
 #[test]
