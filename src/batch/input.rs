@@ -29,8 +29,10 @@ pub struct Line {
     pub id: Value,
     /// Only echoed.
     pub custom_id: Option<Value>,
-    /// Of the prompt's text. It is stored, so its definition can never change.
+    /// Of all that goes into the prompt. It is stored, so its definition can never change.
     pub digest: String,
+    /// Of `prompt` or `messages` alone, which is all that results that name no model took in.
+    pub text_digest: String,
 }
 
 pub struct Input {
@@ -83,6 +85,7 @@ impl Input {
                     id: self.number.into(),
                     custom_id: None,
                     digest: String::new(),
+                    text_digest: String::new(),
                 };
                 let fields = self.parse(&bytes, &mut line);
                 return Ok(Some((line, fields)));
@@ -110,7 +113,7 @@ impl Input {
             return Err(format!("line {first} has the id {} too; give each line its own", line.id));
         }
         fields.retain(|_, value| !value.is_null());
-        line.digest = match (fields.get("prompt"), fields.get("messages")) {
+        line.text_digest = match (fields.get("prompt"), fields.get("messages")) {
             (Some(Value::String(prompt)), None) if !prompt.is_empty() => digest(std::slice::from_ref(prompt)),
             (Some(Value::Array(list)), None) if let [Value::String(prompt)] = &list[..] => {
                 digest(std::slice::from_ref(prompt))
@@ -120,6 +123,11 @@ impl Input {
             }
             _ => return Err("it needs either a `prompt` or `messages`, and not empty".into()),
         };
+        let setting = |name| fields.get(name).map(|value| format!("{name}={value}"));
+        let mut parts =
+            Vec::from_iter(["system", "tools", "chat_template_kwargs"].into_iter().filter_map(setting));
+        parts.push(line.text_digest.clone());
+        line.digest = if parts.len() == 1 { line.text_digest.clone() } else { digest(&parts) };
         Ok(fields)
     }
 }

@@ -15,11 +15,16 @@ use crate::error::{Error, Result};
 /// Every line that is written starts so.
 const OPENING: &[u8] = b"{\"id\":";
 
+struct Answered {
+    prompt_digest: Option<String>,
+    names_model: bool,
+}
+
 pub struct Output {
     path: PathBuf,
     file: File,
-    /// By id, with the prompt's digest.
-    answered: HashMap<String, Option<String>>,
+    /// By id.
+    answered: HashMap<String, Answered>,
     errors: HashSet<String>,
     /// The name and the digest of the model whose results it holds, if they say.
     model: Option<(String, String)>,
@@ -101,7 +106,9 @@ impl Output {
         match (result.get("id"), result["error"].as_str()) {
             (Some(_), Some(error)) => _ = self.errors.insert(error.to_owned()),
             (Some(id), None) if result["text"].is_string() && result["finish_reason"].is_string() => {
-                self.answered.insert(id.to_string(), result["prompt_digest"].as_str().map(str::to_owned));
+                let prompt_digest = result["prompt_digest"].as_str().map(str::to_owned);
+                let names_model = result["model_digest"].is_string();
+                self.answered.insert(id.to_string(), Answered { prompt_digest, names_model });
                 if let (Some(name), Some(digest)) =
                     (result["model"].as_str(), result["model_digest"].as_str())
                 {
@@ -115,13 +122,15 @@ impl Output {
 
     /// Fails if the id's answer is to another prompt, since skipping the line would lose it.
     pub fn has_answer(&self, line: &Line) -> Result<bool> {
-        match self.answered.get(&line.id.to_string()) {
-            Some(Some(digest)) if *digest != line.digest => Err(self.refuse(&format!(
-                "answers another prompt under the id {} than line {} has",
-                line.id, line.number
-            ))),
-            known => Ok(known.is_some()),
+        let Some(answered) = self.answered.get(&line.id.to_string()) else { return Ok(false) };
+        let expected = if answered.names_model { &line.digest } else { &line.text_digest };
+        if answered.prompt_digest.as_ref().is_some_and(|digest| digest != expected) {
+            let (id, number) = (&line.id, line.number);
+            return Err(
+                self.refuse(&format!("answers another prompt under the id {id} than line {number} has"))
+            );
         }
+        Ok(true)
     }
 
     pub fn write_answer(&mut self, line: &Line, mut answer: Map<String, Value>) -> Result<()> {

@@ -44,14 +44,16 @@ pub fn read_text(path: Option<&Path>, limit: usize) -> Result<String> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// Whether standard input is a pipe or a file.
+/// Whether standard input is a pipe or a file. Node gives its children a socket for a pipe.
 #[cfg(unix)]
 pub fn stdin_is_redirected() -> bool {
     use std::os::{fd::AsFd, unix::fs::FileTypeExt};
 
     let metadata =
         std::io::stdin().as_fd().try_clone_to_owned().and_then(|fd| std::fs::File::from(fd).metadata());
-    metadata.is_ok_and(|metadata| metadata.is_file() || metadata.file_type().is_fifo())
+    metadata
+        .map(|metadata| metadata.file_type())
+        .is_ok_and(|kind| kind.is_file() || kind.is_fifo() || kind.is_socket())
 }
 
 /// Whether standard input is a pipe or a file.

@@ -1,7 +1,10 @@
 //! `sluice pull`: downloads a model.
 
 use super::{Outcome, flags::HubFlags, output};
-use crate::checkpoint::{Tensors, hub::Repository};
+use crate::checkpoint::{
+    Tensors,
+    hub::{HubOptions, Repository},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,7 +21,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let repository = Repository::locate(&args.model, &args.hub.options().hub())?;
+    let options = HubOptions { is_patient: true, ..args.hub.options().hub() };
+    let repository = Repository::locate(&args.model, &options)?;
     if args.verify {
         repository.verify()?;
     }

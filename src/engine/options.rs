@@ -106,7 +106,7 @@ impl Options {
 
     pub(crate) fn hub(&self) -> HubOptions {
         let Self { offline, revision, cache_dir, progress, interrupt, .. } = self.clone();
-        HubOptions { offline, revision, cache_dir, progress, interrupt }
+        HubOptions { offline, revision, cache_dir, is_patient: false, progress, interrupt }
     }
 
     pub(crate) fn compressor(&self) -> Compressor {

@@ -6,6 +6,7 @@ pub enum StagingHeap {
     /// Anywhere in device memory: resizable BAR, or unified memory.
     Device,
     /// In the small part of the card's memory that the host can reach, usually 256 MiB.
+    #[cfg_attr(target_vendor = "apple", allow(dead_code, reason = "only Vulkan's heaps are known"))]
     Bar {
         free_bytes: u64,
     },

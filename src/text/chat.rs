@@ -94,8 +94,6 @@ impl Chat {
         if all.get(CONTINUE) != Some(&true.into()) {
             return self.template.render(all);
         }
-        let not_continued =
-            |why| Error::InvalidInput(format!("the last message cannot be continued, since {why}"));
         let last = all.get_mut("messages").and_then(|messages| messages.as_array_mut()?.last_mut());
         let content = &mut last.ok_or_else(|| not_continued("there is none"))?["content"];
         let text = match content {
@@ -122,6 +120,12 @@ impl Chat {
                 "{role:?} is not a role; use system, user or assistant"
             )));
         }
+        let is_continued = variables.get(CONTINUE) == Some(&true.into());
+        let has_calls =
+            |last: &Message| last.fields.get("tool_calls").is_some_and(|calls| calls[0].is_object());
+        if is_continued && messages.last().is_some_and(has_calls) {
+            return Err(not_continued("it ends in a tool call"));
+        }
         let given = messages
             .iter()
             .map(|message| message.for_template(self.roles_with_parts.contains(&&*message.role)));
@@ -130,6 +134,7 @@ impl Chat {
         let used = variables.iter().filter(|(name, _)| is_used(name));
         let mut conversation = Variables::from_iter(used.map(|(name, value)| (name.clone(), value.clone())));
         let mut turns = self.whole_form(given, &conversation)?;
+        self.keep_empty_results(&mut turns, &conversation);
         if let Some(tools) = variables.get("tools").filter(|_| self.has_tools_in_message) {
             turns.insert(0, json!({"role": "system", "content": "", "tools": tools}));
         }
@@ -137,7 +142,6 @@ impl Chat {
         let text = self.render(conversation.clone())?;
 
         let [opening, closing] = self.format.thinking;
-        let is_continued = variables.get(CONTINUE) == Some(&true.into());
         let is_thinking = match messages.last().filter(|_| is_continued) {
             Some(last) => last.content.trim_start().starts_with(opening) && !last.content.contains(closing),
             None => text.trim_end().ends_with(opening),
@@ -155,6 +159,24 @@ impl Chat {
             )));
         }
         self.guard.encode(vocabulary, &written.text, &written.conversation, |all| self.render(all))
+    }
+
+    fn render_with(&self, messages: Vec<Value>, variables: &Variables) -> Result<String> {
+        let mut conversation = variables.clone();
+        conversation.insert("messages".into(), messages.into());
+        self.render(conversation)
+    }
+
+    /// Many commands print nothing, and some templates skip a turn with no text.
+    fn keep_empty_results(&self, turns: &mut [Value], variables: &Variables) {
+        let is_empty = |turn: &Value| history::is_result(turn) && turn["content"] == "";
+        if !turns.iter().any(is_empty) {
+            return;
+        }
+        let others = turns.iter().filter(|turn| !is_empty(turn)).cloned().collect();
+        if self.render_with(others, variables).ok() == self.render_with(turns.to_vec(), variables).ok() {
+            turns.iter_mut().filter(|turn| is_empty(turn)).for_each(|turn| turn["content"] = " ".into());
+        }
     }
 
     /// The messages with the fewest repairs that the template writes in full.
@@ -196,16 +218,12 @@ impl Chat {
                 for name in calls.filter_map(|call| call.pointer_mut("/function/name")) {
                     *name = tracer().into();
                 }
-            } else if message["content"] != "" {
+            } else if message["content"] != "" || history::is_result(message) {
                 let tracer = tracer();
                 surround(message, &tracer, &tracer);
             }
         }
-        let render = |messages: Vec<Value>| {
-            let mut conversation = variables.clone();
-            conversation.insert("messages".into(), messages.into());
-            self.render(conversation)
-        };
+        let render = |messages| self.render_with(messages, variables);
         // A template that objects only to the numbers cannot be checked.
         let Ok(text) = render(traced) else { return render(messages.to_vec()).map(|_| None) };
         let shown = text.split(TRACER).skip(1).filter_map(|rest| rest.get(..7)?.parse::<usize>().ok());
@@ -214,11 +232,22 @@ impl Chat {
     }
 }
 
+fn not_continued(why: &str) -> Error {
+    Error::InvalidInput(format!("the last message cannot be continued, since {why}"))
+}
+
+/// Thinking counts once, though it stands under several names.
 fn text_bytes(value: &Value) -> usize {
     match value {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(text_bytes).sum(),
-        Value::Object(fields) => fields.iter().map(|(name, value)| name.len() + text_bytes(value)).sum(),
+        Value::Object(fields) => {
+            let is_copy = |name: &str, value| {
+                ["thinking", "reasoning"].contains(&name) && fields.get("reasoning_content") == Some(value)
+            };
+            let own = fields.iter().filter(|(name, value)| !is_copy(name, value));
+            own.map(|(name, value)| name.len() + text_bytes(value)).sum()
+        }
         _ => 0,
     }
 }

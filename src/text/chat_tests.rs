@@ -78,6 +78,17 @@ fn no_message_vanishes_from_any_family_s_prompt() {
 }
 
 #[test]
+fn an_empty_result_does_not_vanish() {
+    let messages = json!([say("user", "Q"), say("tool", "")]);
+    let skipping =
+        "{% for turn in messages if turn.content %}{{ turn.role }}:{{ turn.content }}|{% endfor %}";
+    let written = try_write(&with_template("byte-level", skipping), messages.clone(), json!({}));
+    assert_eq!(written.unwrap(), "user:Q|tool: |");
+    assert!(write("metadata", messages.clone()).contains("<|observation|>\n<|assistant|>"));
+    assert!(write("plain", messages).contains("<tool_response>"));
+}
+
+#[test]
 fn a_conversation_is_recast_only_as_far_as_its_template_needs() {
     let systems = json!([say("system", "A"), say("system", "B"), say("user", "Q")]);
     assert!(
@@ -183,6 +194,11 @@ fn the_last_message_is_continued_only_on_request() {
     assert!(begun("json-in-tags", "It is ", true).ends_with("Q<|im_end|>\n<|im_start|>assistant\nIt is "));
     assert!(begun("parameters", "It is ", true).ends_with("assistant\nIt is"), "this template trims");
     assert!(begun("json-in-tags", "It is", false).ends_with("It is<|im_end|>\n<|im_start|>assistant\n"));
+    let until_the_calls = two_calls().as_array().unwrap()[..2].into();
+    assert_says(
+        try_write(&family("parameters"), until_the_calls, json!({CONTINUE: true})),
+        "ends in a tool call",
+    );
     let variables = Variables::from_iter([(CONTINUE.into(), true.into())]);
     for (text, is_thinking) in [("<think>So", true), ("<think>So</think>It", false), ("It", false)] {
         let prompt =
@@ -237,4 +253,6 @@ fn a_raw_prompt_gets_one_start_token() {
 fn much_text_that_the_template_does_not_use_is_refused() {
     let answer = json!({"role": "assistant", "content": "A", "reasoning_content": "<".repeat(5 << 20)});
     assert_says(try_write(&family("plain"), json!([answer]), json!({})), "does not use");
+    let answer = json!({"role": "assistant", "content": "A", "reasoning": "a".repeat(3 << 19)});
+    assert!(try_write(&family("plain"), json!([answer]), json!({})).unwrap().contains('A'));
 }

@@ -16,6 +16,10 @@ pub fn calls_of(message: &Value) -> &[Value] {
     message["tool_calls"].as_array().map_or(&[], Vec::as_slice)
 }
 
+pub fn is_result(message: &Value) -> bool {
+    message["role"] == "tool" || message["role"] == "observation"
+}
+
 fn without_calls(message: &Value) -> Value {
     let mut message = message.clone();
     message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
@@ -146,7 +150,6 @@ fn calls_as_text(messages: &[Value]) -> Option<Vec<Value>> {
 
 /// Neighbouring results make one turn, since such a template may insist that roles alternate.
 fn results_as_user(messages: &[Value]) -> Option<Vec<Value>> {
-    let is_result = |message: &Value| message["role"] == "tool" || message["role"] == "observation";
     messages.iter().find(|message| is_result(message))?;
     let turns = messages.chunk_by(|one, next| is_result(one) && is_result(next)).map(|run| {
         if !is_result(&run[0]) {

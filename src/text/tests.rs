@@ -72,11 +72,22 @@ fn assert_matches_python(tokenizer: &Tokenizer, name: &str) {
     for (text, ids) in expected.raw {
         assert_eq!(tokenizer.encode_raw(&text).unwrap(), ids, "{name}: {text:?}");
     }
+    let is_glm = name.contains("glm");
     for (messages, ids) in expected.chats {
-        // In Python this template drops a system message, which here joins the user's.
-        if name == "mistral" && messages[0].role == "system" {
+        // In Python their template drops a system message, which here joins the user's.
+        if (name == "mistral" || name.starts_with("llama2")) && messages[0].role == "system" {
             assert_eq!(chat_ids(tokenizer, &messages[1..]), ids, "{name}: {messages:?}");
-            assert!(decode(tokenizer, &[], &chat_ids(tokenizer, &messages)).contains(&messages[0].content));
+            assert!(
+                tokenizer
+                    .write_chat(&messages, &Variables::new())
+                    .unwrap()
+                    .text
+                    .contains(&messages[0].content)
+            );
+        } else if let Some(result) = messages.last().filter(|last| last.role == "tool" && is_glm) {
+            // Python writes the role as it is given, which GLM has no token for.
+            let text = tokenizer.write_chat(&messages, &Variables::new()).unwrap().text;
+            assert!(text.contains(&format!("<|observation|>\n {}", result.content)), "{name}: {text}");
         } else {
             assert_eq!(chat_ids(tokenizer, &messages), ids, "{name}: {messages:?}");
         }
@@ -226,6 +237,15 @@ fn a_broken_template_leaves_raw_prompts_working() {
         assert_eq!(tokenizer.encode_raw("the").unwrap(), open("byte-level").encode_raw("the").unwrap());
         assert!(tokenizer.has_chat_template());
         assert_says(tokenizer.encode_chat(&[], &Variables::new()), "--raw");
+    }
+}
+
+#[test]
+fn a_template_that_a_power_cut_left_blank_is_named() {
+    for source in ["", "\0\0", "{{ messages[0].content }}\0\0"] {
+        let prompt =
+            with_template("byte-level", source).encode_chat(&[Message::user("Q")], &Variables::new());
+        assert_says(prompt, "chat_template.jinja: this file is damaged");
     }
 }
 

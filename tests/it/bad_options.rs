@@ -22,7 +22,7 @@ fn wrong_usage_has_status_2() {
         (&["--stop", ""], "--stop"),
         (&["--chat-template-kwargs", "[1]"], "JSON object"),
         (&["--raw", "--system", "Be brief."], "--system"),
-        (&["-f", "prompt.txt"], "--file"),
+        (&["Hello"], "--prompt"),
     ] {
         with(&[&["-p", "Hi"], flags].concat()).assert_refused(2, &[word]);
     }

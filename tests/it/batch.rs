@@ -147,8 +147,10 @@ fn an_existing_file_is_never_overwritten() {
 
     files.command("out", &[]).finish().succeeded();
     let results = files.results();
-    fs::write(files.path("in"), numbered(2).replace("water", "fire")).unwrap();
-    files.command("out", &[]).finish().assert_refused(1, &["another prompt"]);
+    for (old, new) in [("water", "fire"), ("{", r#"{"system": "In French.", "#)] {
+        fs::write(files.path("in"), numbered(2).replace(old, new)).unwrap();
+        files.command("out", &[]).finish().assert_refused(1, &["another prompt"]);
+    }
     assert_eq!(files.results(), results);
 }
 
@@ -160,6 +162,12 @@ fn the_output_of_the_last_release_resumes() {
     let totals = files.command("out", &[]).finish().json();
     assert_eq!([&totals["skipped"], &totals["answered"], &totals["failed"]], [4, 0, 1]);
     assert_eq!(fs::read(files.path("out")).unwrap(), stored);
+
+    // That release ignored `system`.
+    let input = fs::read_to_string(files.path("in")).unwrap();
+    fs::write(files.path("in"), input.replace("\"prompt\"", "\"system\": \"Be brief.\", \"prompt\""))
+        .unwrap();
+    assert_eq!(files.command("out", &[]).finish().json()["skipped"], 4);
 }
 
 #[test]

@@ -91,7 +91,7 @@ fn a_model_that_cannot_see_says_why() {
     ask(copy.path(), &["grey.png"], &[]).assert_refused(1, &["`resample` is 2"]);
     copy.remove("preprocessor_config.json");
     ask(copy.path(), &["grey.png"], &[]).assert_refused(1, &["preprocessor_config.json", "missing"]);
-    copy.write("chat_template.jinja", "{{ messages[0].role }}");
+    copy.write("chat_template.jinja", "{{ messages[0].content | map(attribute='text') | join }}");
     ask(copy.path(), &["grey.png"], &[]).assert_refused(1, &["does not give each picture one place"]);
 }
 

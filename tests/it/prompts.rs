@@ -120,6 +120,19 @@ fn an_argument_files_and_a_pipe_make_one_prompt() {
     run(&fixture(SMALL), &["Sum", "-p", "Sum"]).finish().assert_refused(2, &["cannot be used with"]);
 }
 
+#[cfg(unix)]
+#[test]
+fn a_socket_counts_as_a_pipe() {
+    use std::{io::Write, os::fd::OwnedFd};
+
+    let (mut ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+    ours.write_all(b"piped").unwrap();
+    drop(ours);
+    let output = run(&fixture(SMALL), &["Sum", "-n", "0", "--json"]).stdin(OwnedFd::from(theirs)).output();
+    let joined: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
+    assert_eq!(joined["prompt_ids"], report(&["-n", "0", "-p", "Sum\n\npiped"])["prompt_ids"]);
+}
+
 #[test]
 fn a_prompt_with_nuls_in_it_is_refused() {
     for bytes in [&[0; 100][..], b"H\0i\0"] {

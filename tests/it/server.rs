@@ -73,6 +73,14 @@ impl Server {
         status.split_once(field).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn limit_file_handles(&self, count: libc::rlim_t) {
+        let (child, limit) =
+            (self.child.id() as libc::pid_t, libc::rlimit { rlim_cur: count, rlim_max: count });
+        // SAFETY: the call only reads the limit.
+        assert_eq!(unsafe { libc::prlimit(child, libc::RLIMIT_NOFILE, &limit, std::ptr::null_mut()) }, 0);
+    }
+
     /// A stream that has begun, and that holds its place until it is dropped.
     pub fn hold_a_place(&self) -> TcpStream {
         let body = json!({"prompt": "a", "max_tokens": 1000, "ignore_eos": true, "stream": true});

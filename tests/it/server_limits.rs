@@ -7,7 +7,7 @@ use std::{
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{pictures::SEEING, server::*, support::*};
 
@@ -91,17 +91,39 @@ fn the_pictures_of_a_client_that_left_are_dropped_and_others_go_on() {
     assert!(!String::from_utf8_lossy(&heard[..bytes]).contains("error"));
 }
 
+#[cfg(target_os = "linux")]
 #[test]
-fn silent_connections_block_nobody_and_are_closed() {
+fn idle_connections_block_nobody_and_a_burst_loses_none() {
+    use std::io::Write;
+
     let server = Server::start(&fixture(SMALL), &[]);
-    let mut silent = Vec::from_iter((0..300).map(|_| TcpStream::connect(&server.address).unwrap()));
-    assert_eq!(server.send("GET /health", "", "").json()["status"], "ok");
-    // The oldest has made room, and the newest runs out of time.
-    let impatient = Server::start(&fixture(SMALL), &["--client-timeout", "0.2"]);
-    for stream in [&mut silent[0], &mut TcpStream::connect(&impatient.address).unwrap()] {
+    server.limit_file_handles(128);
+    let connect = |_| TcpStream::connect(&server.address).unwrap();
+    let ask = |stream: &mut TcpStream| {
         stream.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
-        assert_eq!(stream.read(&mut [0; 1]).unwrap(), 0);
-    }
+        stream.write_all(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
+    };
+    let hear = |stream: &mut TcpStream| {
+        let mut status = [0; 12];
+        stream.read_exact(&mut status).unwrap();
+        assert_eq!(&status[9..], b"200");
+    };
+    let mut burst = Vec::from_iter((0..150).map(connect));
+    burst.iter_mut().for_each(ask);
+    burst.iter_mut().for_each(hear);
+    let _silent = Vec::from_iter((0..100).map(connect));
+    let mut last = connect(0);
+    ask(&mut last);
+    hear(&mut last);
+    assert!(std::io::read_to_string(&burst[0]).unwrap().contains("ok"), "it was closed to make room");
+}
+
+#[test]
+fn a_silent_client_runs_out_of_time() {
+    let impatient = Server::start(&fixture(SMALL), &["--client-timeout", "0.2"]);
+    let mut stream = TcpStream::connect(&impatient.address).unwrap();
+    stream.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    assert_eq!(stream.read(&mut [0; 1]).unwrap(), 0);
     impatient.send(TEXT, "content-length: 9\r\n", "").assert_refused(408, "did not arrive");
 }
 
@@ -147,7 +169,8 @@ fn a_server_that_is_told_to_stop_tells_its_clients() {
         assert!(kill.args([signal, &server.child.id().to_string()]).status().unwrap().success());
         for stream in streams {
             let text = std::io::read_to_string(stream).unwrap();
-            let last: Value = serde_json::from_str(text.rsplit_once("data: ").unwrap().1).unwrap();
+            let last: serde_json::Value =
+                serde_json::from_str(text.rsplit_once("data: ").unwrap().1).unwrap();
             assert_eq!(last["error"]["message"], "the server is stopping");
         }
         assert_eq!(server.child.wait().unwrap().code(), Some(130));

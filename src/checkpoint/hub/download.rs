@@ -125,7 +125,7 @@ impl Downloader {
     /// The second try starts from nothing, since the fault may lie in what an earlier run left.
     fn download(&self, commit: &str, file: &RemoteFile, partial: &Path, bar: &ProgressBar) -> Result<()> {
         for is_last_try in [false, true] {
-            bar.set_message(file.name.clone());
+            bar.set_message(file.name.escape_debug().to_string());
             self.retry(|| length(partial), || self.append_rest(commit, file, partial, bar))?;
             if self.is_sound(partial, file, bar)? {
                 return Ok(());
@@ -146,7 +146,7 @@ impl Downloader {
         if !path.is_file() || file.bytes.is_some_and(|bytes| bytes != length(path)) {
             return Ok(false);
         }
-        bar.set_message(format!("checking {}", file.name));
+        bar.set_message(format!("checking {}", file.name.escape_debug()));
         Ok(!digest::is_digest(&file.etag) || digest::matches(path, &file.etag, || self.check_interrupt())?)
     }
 

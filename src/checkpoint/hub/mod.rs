@@ -45,6 +45,8 @@ pub struct HubOptions {
     pub revision: Option<String>,
     /// The cache, in place of the one that Python would use.
     pub cache_dir: Option<PathBuf>,
+    /// Wait for a busy hub even if the model is cached.
+    pub is_patient: bool,
     /// Draw a progress bar on standard error.
     pub progress: bool,
     /// Once set, a download stops with [`Error::Interrupted`], and can be resumed.
@@ -228,7 +230,8 @@ impl Remote {
 fn fetch_small_files(downloader: &Downloader, revision: &str, is_cached: bool) -> Result<Listing> {
     let list = || downloader.client.list(revision);
     // Without a network, a cached model should start at once.
-    let listing = if is_cached { list()? } else { downloader.retry(|| 0, list)? };
+    let listing =
+        if is_cached && !downloader.options.is_patient { list()? } else { downloader.retry(|| 0, list)? };
     if let Some(problem) = files::unusable(&listing.file_names) {
         return Err(Error::Unsupported(format!("{}: {problem}", downloader.client.id)));
     }

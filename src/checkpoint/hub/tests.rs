@@ -235,6 +235,16 @@ fn verifying_needs_the_hub() {
 }
 
 #[test]
+fn verifying_waits_for_a_busy_hub() {
+    let mut scene = Scene::new();
+    scene.pull().unwrap();
+    scene.options.is_patient = true;
+    scene.hub.state().setbacks.push_back((503, ""));
+    scene.locate(ID).unwrap().verify().unwrap();
+    assert!(scene.hub.state().setbacks.is_empty());
+}
+
+#[test]
 fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
     for (setback, seconds) in [
         ((503, "ratelimit: \"api\";r=0;t=9999\r\n"), 0),

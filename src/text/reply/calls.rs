@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{
-    cursor::{Cursor, Ending, Miss, Parsed},
+    cursor::{Cursor, Miss, Parsed},
     format::Syntax,
     schema::typed,
 };
@@ -64,6 +64,10 @@ impl Tools {
 
     pub fn find(&self, name: &str) -> Option<&Value> {
         self.functions().find(|function| function["name"] == name)
+    }
+
+    fn has_parameter(&self, tool: &str, key: &str) -> bool {
+        self.find(tool).is_some_and(|function| function["parameters"]["properties"].get(key).is_some())
     }
 
     fn argument(&self, tool: &str, key: &str, text: &str) -> (String, Value) {
@@ -130,6 +134,16 @@ fn tagged(text: &mut Cursor, tools: &Tools) -> Parsed<Found> {
     Ok(Found { calls: vec![call], is_regular: text.accept(CLOSING)? && !body.contains(CLOSING) })
 }
 
+/// A limit does not end a call: cut short, it would pass for one with fewer arguments.
+fn is_over(next: Cursor) -> Parsed<bool> {
+    Ok(next.sees(CLOSING)? || next.sees(OPENING)? || next.is_done()?)
+}
+
+/// Whether `</tool_call>` comes next, and then another call or nothing.
+fn is_between_calls(mut next: Cursor) -> Parsed<bool> {
+    Ok(next.accept(CLOSING)? && (next.sees(OPENING)? || next.is_done()?))
+}
+
 /// Qwen3.5's `<function=NAME><parameter=KEY>VALUE</parameter></function>`.
 fn function(text: &mut Cursor, tools: &Tools) -> Parsed<ToolCall> {
     const PARAMETER: &str = "<parameter=";
@@ -140,25 +154,40 @@ fn function(text: &mut Cursor, tools: &Tools) -> Parsed<ToolCall> {
     let mut arguments = Map::new();
     while text.accept(PARAMETER)? {
         let key = text.until(">")?;
-        let value = text.unquoted("</parameter>", |next| Ok(next.sees(PARAMETER)? || next.sees(END)?))?;
+        let is_new =
+            |other: &str| other != key && !arguments.contains_key(other) && tools.has_parameter(name, other);
+        let value = text.unquoted(
+            "</parameter>",
+            |next| Ok(next.sees(PARAMETER)? || next.sees(END)? || is_over(next)?),
+            |mut next| match () {
+                () if next.accept(PARAMETER)? => next.is_name(is_new),
+                () if next.accept(END)? => is_over(next),
+                () => is_between_calls(next),
+            },
+        )?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         arguments.extend([tools.argument(name, key, value.strip_suffix('\n').unwrap_or(value))]);
     }
-    text.expect(END)?;
-    Ok(ToolCall { name: name.to_owned(), arguments })
+    // A lone opening tag may be prose about it.
+    let is_call = text.accept(END)? || text.sees(CLOSING)? || !arguments.is_empty() && is_over(*text)?;
+    if is_call { Ok(ToolCall { name: name.to_owned(), arguments }) } else { Err(Miss::Mismatch) }
 }
 
 /// GLM-4.5's `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`.
 fn keys_and_values(text: &mut Cursor, tools: &Tools) -> Parsed<ToolCall> {
     const KEY: &str = "<arg_key>";
-    // With no closing tag, a call that a limit cut short would pass for one with fewer arguments.
-    let is_over = |next: Cursor| Ok(next.sees(CLOSING)? || next.is_at_end()? && next.ending == Ending::Whole);
     let name = text.name()?;
     let mut arguments = Map::new();
     while text.accept(KEY)? {
         let key = text.until("</arg_key>")?;
         text.expect("<arg_value>")?;
-        let value = text.unquoted("</arg_value>", |next| Ok(next.sees(KEY)? || is_over(next)?))?;
+        let is_new =
+            |other: &str| other != key && !arguments.contains_key(other) && tools.has_parameter(name, other);
+        let value = text.unquoted(
+            "</arg_value>",
+            |next| Ok(next.sees(KEY)? || is_over(next)?),
+            |mut next| if next.accept(KEY)? { next.is_name(is_new) } else { is_between_calls(next) },
+        )?;
         arguments.extend([tools.argument(name, key, value)]);
     }
     // A lone word between the tags may be prose about them.
@@ -170,7 +199,7 @@ fn keys_and_values(text: &mut Cursor, tools: &Tools) -> Parsed<ToolCall> {
 fn bare(text: &mut Cursor) -> Parsed<ToolCall> {
     text.accept(PYTHON_TAG)?;
     let call = ToolCall::from_json(&text.json()?)?;
-    let stands_alone = text.accept(";")? || text.sees("{")? || text.is_at_end()?;
+    let stands_alone = text.accept(";")? || text.accept(CLOSING)? || text.sees("{")? || text.is_at_end()?;
     if stands_alone { Ok(call) } else { Err(Miss::Mismatch) }
 }
 

@@ -40,6 +40,11 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Whether the model stopped here of its own accord.
+    pub fn is_done(&self) -> Parsed<bool> {
+        Ok(self.is_at_end()? && self.ending == Ending::Whole)
+    }
+
     /// Steps over blanks and `literal`, if that comes next.
     pub fn accept(&mut self, literal: &str) -> Parsed<bool> {
         let next = self.rest.trim_start();
@@ -66,15 +71,24 @@ impl<'a> Cursor<'a> {
         Ok(text)
     }
 
-    /// Unquoted text may hold its own closing tag, so only one that `is_followed` rightly counts.
-    pub fn unquoted(&mut self, closing: &str, is_followed: impl Fn(Self) -> Parsed<bool>) -> Parsed<&'a str> {
-        let start = self.rest;
-        loop {
-            self.until(closing)?;
-            if is_followed(*self)? {
-                return Ok(&start[..start.len() - self.rest.len() - closing.len()]);
+    /// Unquoted text may hold its own closing tag, so only one that `is_followed` rightly counts. If
+    /// that was forgotten, the text ends at a tag that clearly `is_beyond` it.
+    pub fn unquoted(
+        &mut self,
+        closing: &str,
+        is_followed: impl Fn(Self) -> Parsed<bool>,
+        is_beyond: impl Fn(Self) -> Parsed<bool>,
+    ) -> Parsed<&'a str> {
+        let text = self.rest;
+        for (end, _) in text.match_indices('<') {
+            let mut next = Self { rest: &text[end..], ..*self };
+            let has_ended = if next.accept(closing)? { is_followed(next)? } else { is_beyond(next)? };
+            if has_ended {
+                *self = next;
+                return Ok(&text[..end]);
             }
         }
+        Err(self.ran_out())
     }
 
     /// A tool's name, or an id.
@@ -84,6 +98,14 @@ impl<'a> Cursor<'a> {
         let end = end.or((self.ending != Ending::More).then_some(next.len())).ok_or(Miss::Pending)?;
         self.rest = &next[end..];
         if end == 0 { Err(Miss::Mismatch) } else { Ok(&next[..end]) }
+    }
+
+    /// Whether a name comes next that `is_right`.
+    pub fn is_name(mut self, is_right: impl Fn(&str) -> bool) -> Parsed<bool> {
+        match self.name() {
+            Err(Miss::Mismatch) => Ok(false),
+            name => name.map(is_right),
+        }
     }
 
     /// An object or a list.

@@ -43,8 +43,11 @@ pub struct ReplyReader {
     place: Place,
     /// Blanks beside a tag are layout.
     follows_tag: bool,
-    /// A model may write a call as it thinks, and then once more.
-    calls_in_thinking: Vec<ToolCall>,
+    has_content: bool,
+    /// The last calls in the thinking. They count only if the answer makes none.
+    drafts: Vec<ToolCall>,
+    /// The thinking went on after them, so it may have rejected them.
+    has_second_thoughts: bool,
 }
 
 impl ReplyReader {
@@ -67,7 +70,9 @@ impl ReplyReader {
             held: String::new(),
             place: if section == Section::Start { Place::AnswerStart } else { Place::Anywhere },
             follows_tag: start.is_thinking && !start.is_continued,
-            calls_in_thinking: Vec::new(),
+            has_content: false,
+            drafts: Vec::new(),
+            has_second_thoughts: false,
         }
     }
 
@@ -78,7 +83,13 @@ impl ReplyReader {
 
     /// What was held back. A call that is unfinished or malformed is text, so nothing is lost.
     pub fn finish(&mut self, ending: Ending) -> Vec<Piece> {
-        self.read(ending)
+        let mut pieces = self.read(ending);
+        let drafts = std::mem::take(&mut self.drafts);
+        let are_rejected = self.has_second_thoughts && self.has_content;
+        if !drafts.is_empty() && !are_rejected && ending == Ending::Whole {
+            pieces.push(Piece::Calls(drafts, String::new()));
+        }
+        pieces
     }
 
     /// Gives up the blanks that it holds back, so that something can be put after them. It gives
@@ -91,8 +102,12 @@ impl ReplyReader {
         let mut pieces = Vec::new();
         loop {
             if self.follows_tag {
-                self.release(self.held.len() - self.held.trim_start().len(), Piece::Layout, &mut pieces);
-                self.follows_tag = self.held.is_empty();
+                let blanks = self.held.len() - self.held.trim_start().len();
+                self.follows_tag = blanks == self.held.len();
+                // Blanks after a call part the content before it from any that follows.
+                if !self.has_content || self.follows_tag && ending != Ending::More {
+                    self.release(blanks, Piece::Layout, &mut pieces);
+                }
             }
             let (start, found) = self.next_mark(ending);
             let text = if self.section == Section::Thinking { Piece::Thinking } else { Piece::Content };
@@ -105,8 +120,15 @@ impl ReplyReader {
             let text_end = if could_be_layout { self.held[..start].trim_end().len() } else { start };
             self.pass_text(text_end, text, &mut pieces);
             let Ok((mark, bytes)) = found else { return pieces };
-            self.release(start - text_end, Piece::Layout, &mut pieces);
-            self.pass_mark(mark, bytes, &mut pieces);
+            match mark {
+                Mark::Calls(calls) if self.section == Section::Thinking => {
+                    self.pass_draft(calls, start - text_end + bytes, &mut pieces);
+                }
+                mark => {
+                    self.release(start - text_end, Piece::Layout, &mut pieces);
+                    self.pass_mark(mark, bytes, &mut pieces);
+                }
+            }
         }
     }
 
@@ -119,10 +141,20 @@ impl ReplyReader {
     fn pass_text(&mut self, bytes: usize, piece: fn(String) -> Piece, pieces: &mut Vec<Piece>) {
         let text = &self.held[..bytes];
         self.place = text.chars().fold(self.place, place_after);
-        if self.section == Section::Start && !text.trim().is_empty() {
-            self.section = Section::Content;
+        match self.section {
+            _ if text.trim().is_empty() => {}
+            Section::Thinking => self.has_second_thoughts = true,
+            _ => (self.section, self.has_content) = (Section::Content, true),
         }
         self.release(bytes, piece, pieces);
+    }
+
+    fn pass_draft(&mut self, calls: Vec<ToolCall>, bytes: usize, pieces: &mut Vec<Piece>) {
+        if std::mem::take(&mut self.has_second_thoughts) {
+            self.drafts.clear();
+        }
+        self.drafts.extend(calls);
+        self.release(bytes, Piece::Thinking, pieces);
     }
 
     fn pass_mark(&mut self, mark: Mark, bytes: usize, pieces: &mut Vec<Piece>) {
@@ -131,13 +163,9 @@ impl ReplyReader {
                 self.section = section;
                 self.release(bytes, Piece::Layout, pieces);
             }
-            Mark::Calls(mut calls) => {
-                if self.section == Section::Thinking {
-                    self.calls_in_thinking.extend_from_slice(&calls);
-                } else {
-                    self.section = Section::Content;
-                    calls.retain(|call| !self.calls_in_thinking.contains(call));
-                }
+            Mark::Calls(calls) => {
+                self.section = Section::Content;
+                self.drafts.clear();
                 self.release(bytes, |text| Piece::Calls(calls, text), pieces);
             }
         }

@@ -147,6 +147,7 @@ fn a_call_with_a_tag_missing_or_misplaced_counts_if_it_names_an_offered_tool() {
         format!("{FUNCTION}\n</tool_call>"),
         format!("<tool_call>\n{FUNCTION}"),
         format!("<tool_call>{CALL}\n"),
+        format!("{CALL}\n</tool_call>"),
     ] {
         assert_eq!(reading.read(&text), json!(["", "", calls(1)]), "{text}");
     }
@@ -155,14 +156,49 @@ fn a_call_with_a_tag_missing_or_misplaced_counts_if_it_names_an_offered_tool() {
         let text = format!("<tool_call>{}</tool_call>", body.replace("07", tags));
         assert_eq!(reading.read(&text), json!(["", "", [["level", {"zip": tags}]]]));
     }
-    let reading = reading.in_thinking();
+}
+
+#[test]
+fn no_argument_or_call_swallows_the_next_for_want_of_a_closing_tag() {
+    let qwen = "<tool_call>\n<function=level>\n<parameter=zip>\n07\n</parameter>\n\
+                <parameter=note>\nhi\n</parameter>\n</function>\n</tool_call>\n";
+    let glm = "<tool_call>level<arg_key>zip</arg_key><arg_value>07</arg_value>\
+               <arg_key>note</arg_key><arg_value>hi</arg_value></tool_call>\n";
+    let call = json!(["level", {"zip": "07", "note": "hi"}]);
+    for whole in [qwen.repeat(2), glm.repeat(2)] {
+        for tag in ["</parameter>\n", "</function>\n", "</arg_value>", "</tool_call>"] {
+            for (start, _) in whole.match_indices(tag) {
+                let text = [&whole[..start], &whole[start + tag.len()..]].concat();
+                assert_eq!(Reading::of(QWEN).read(&text), json!(["", "", [call, call]]), "{text}");
+            }
+        }
+    }
+    let quoted = "a\n<parameter=zip>\n<parameter=other>\n</function>\nb";
+    let read = Reading::of(QWEN).read(&FUNCTION.replace("07", quoted));
+    assert_eq!(read, json!(["", "", [["level", {"zip": quoted}]]]));
+}
+
+#[test]
+fn content_on_both_sides_of_a_call_stays_apart() {
+    let text = format!("Before.\n<tool_call>{CALL}</tool_call>\nAfter.");
+    assert_eq!(Reading::of(QWEN).read(&text), json!(["", "Before.\nAfter.", calls(1)]));
+}
+
+#[test]
+fn a_call_in_the_thinking_counts_unless_the_model_thinks_better_of_it() {
+    let reading = Reading::of(QWEN).in_thinking();
     let call = format!("<tool_call>{CALL}</tool_call>");
-    assert_eq!(reading.read(&format!("hm\n{call}")), json!(["hm", "", calls(1)]));
-    assert_eq!(
-        reading.read(&format!("hm\n{call}\n</think>\n{call}")),
-        json!(["hm", "", calls(1)]),
-        "once is enough"
-    );
+    let draft = call.replace("07", "99");
+    for (thinking, answer, content, count) in [
+        (format!("hm\n{call}"), String::new(), "", 1),
+        (format!("hm\n{call}\n{call}"), "\n</think>Wait.".into(), "Wait.", 2),
+        (format!("{draft} No. {call} Yes."), "</think>".into(), "", 1),
+        (format!("hm\n{call}"), format!("\n</think>\n{call}"), "", 1),
+        (format!("Maybe {draft} No."), format!("</think>{call}"), "", 1),
+        (format!("Maybe {draft} No."), "</think>It is 7.".into(), "It is 7.", 0),
+    ] {
+        assert_eq!(reading.read(&format!("{thinking}{answer}")), json!([thinking, content, calls(count)]));
+    }
     let unknown = call.replace("level", "other");
     assert_eq!(reading.read(&format!("{unknown}</think>b")), json!([unknown, "b", []]));
 }

@@ -11,9 +11,11 @@ use crate::{
 };
 
 fn read(path: &Path) -> Result<Option<String>> {
-    small_file::read(path)?
-        .map(|bytes| String::from_utf8(bytes).map_err(small_file::damaged(path)))
-        .transpose()
+    let Some(bytes) = small_file::read(path)? else { return Ok(None) };
+    if bytes.is_empty() || bytes.contains(&0) {
+        return Err(small_file::damaged(path)("it is empty, or has NUL bytes"));
+    }
+    String::from_utf8(bytes).map(Some).map_err(small_file::damaged(path))
 }
 
 /// The templates of tokenizer_config.json, which is `configured`, or else of the processor's file.
