@@ -19,7 +19,7 @@ use super::Message;
 pub enum Piece {
     Thinking(String),
     Content(String),
-    /// With the text that it was read from.
+    /// With the text that it was read from, unless that was given as thinking.
     Calls(Vec<ToolCall>, String),
     /// A tag, or the blanks beside one.
     Layout(String),
