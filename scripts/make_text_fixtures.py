@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes tests/text-fixtures: small vocabularies, and what the Python libraries do with them.
+"""Writes tests/data/text: small vocabularies, and what the Python libraries do with them.
 
 The templates in that folder are written by hand. Needs transformers, sentencepiece and tiktoken.
 """
@@ -30,7 +30,7 @@ from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-ROOT = Path(__file__).resolve().parent.parent / "tests" / "text-fixtures"
+ROOT = Path(__file__).resolve().parent.parent / "tests" / "data" / "text"
 CORPUS = [
     "What is the capital of France? The capital of France is Paris, and the people say hello.",
     "A philosopher's river runs 1234567 miles; it'll carry 2024 boats past the café and people.",

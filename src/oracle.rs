@@ -37,7 +37,7 @@ impl Checker<'_> {
         folders.sort();
         if folders.is_empty() {
             return Err(Error::InvalidInput(format!(
-                "{} has no fixtures; give the repository's tests/fixtures",
+                "{} has no fixtures; give the repository's tests/data/fixtures",
                 root.display()
             )));
         }

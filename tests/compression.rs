@@ -74,7 +74,7 @@ impl Bench {
 }
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures").join(name)
 }
 
 fn sluice() -> Command {
@@ -426,7 +426,7 @@ fn synthesis_follows_its_seed_and_overwrites_nothing() {
 #[test]
 fn a_copy_that_the_last_release_wrote_is_used_as_it_is() {
     let bench = Bench::new("llama-f16");
-    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released/compressed");
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/released/compressed");
     // The source gets the time that the marker has of it, and the copy the folder that its path gives.
     let modified = &read_json(&stored.join(MARKER))["inputs"]["weights"]["model.safetensors"]["modified"];
     let (seconds, nanoseconds) = serde_json::from_value(modified.clone()).unwrap();

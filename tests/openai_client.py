@@ -9,7 +9,7 @@ import openai
 
 from scripts.serving import serving
 
-TESTS = Path(__file__).parent
+TEST_DATA = Path(__file__).parent / "data"
 KEY = "a key"
 QUESTION = [{"role": "user", "content": "How high is the water?"}]
 SCHEMA = {"type": "object", "properties": {"lock": {"type": "string"}, "days": {"type": "integer"}}}
@@ -35,7 +35,7 @@ class Served(unittest.TestCase):
 
 
 class RandomModel(Served):
-    folder = TESTS / "fixtures/llama-f16"
+    folder = TEST_DATA / "fixtures/llama-f16"
 
     def case(self, name):
         cases = json.loads((self.folder / "expected.json").read_text(encoding="utf-8"))["cases"]
@@ -118,7 +118,7 @@ class RandomModel(Served):
 
 
 class ScriptedModel(Served):
-    folder = TESTS / "scripted-fixture"
+    folder = TEST_DATA / "scripted"
 
     def test_thinking_is_reasoning_content(self):
         message = self.chat().choices[0].message

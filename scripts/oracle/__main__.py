@@ -21,7 +21,7 @@ from . import (
 )
 from .catalog import FIXTURES
 
-TESTS = Path(__file__).resolve().parents[2] / "tests"
+TEST_DATA = Path(__file__).resolve().parents[2] / "tests" / "data"
 MODEL_HELP = "a folder or a Hugging Face id"
 
 
@@ -30,15 +30,15 @@ def write_fixtures(args: argparse.Namespace) -> None:
     if unknown:
         raise ValueError(f"no fixture named {unknown[0]}; choose from {', '.join(FIXTURES)}")
     for name in args.names or FIXTURES:
-        print(f"{name}: {fixtures.write(name, FIXTURES[name], TESTS / 'fixtures')}", flush=True)
+        print(f"{name}: {fixtures.write(name, FIXTURES[name], TEST_DATA / 'fixtures')}", flush=True)
 
 
 def write_quantize_fixtures(_: argparse.Namespace) -> None:
-    quantize_fixtures.write(TESTS / "quantize-fixtures")
+    quantize_fixtures.write(TEST_DATA / "quantize")
 
 
 def write_mtp_fixtures(_: argparse.Namespace) -> None:
-    print(mtp.write(TESTS))
+    print(mtp.write(TEST_DATA))
 
 
 def write_pictures(_: argparse.Namespace) -> None:
@@ -46,7 +46,7 @@ def write_pictures(_: argparse.Namespace) -> None:
 
 
 def write_scripted_fixture(_: argparse.Namespace) -> None:
-    scripted.write(TESTS / "scripted-fixture")
+    scripted.write(TEST_DATA / "scripted")
 
 
 def write_expected(args: argparse.Namespace) -> None:
@@ -86,11 +86,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--threads", type=int, default=1, help="torch threads (default: 1)")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("fixtures", help="write the checkpoints in tests/fixtures")
+    command = commands.add_parser("fixtures", help="write the checkpoints in tests/data/fixtures")
     command.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     command.set_defaults(run=write_fixtures)
 
-    command = commands.add_parser("quantize-fixtures", help="write tests/quantize-fixtures")
+    command = commands.add_parser("quantize-fixtures", help="write tests/data/quantize")
     command.set_defaults(run=write_quantize_fixtures)
 
     command = commands.add_parser("mtp-fixtures", help="train and write the model with an MTP head")
@@ -101,7 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(run=write_scripted_fixture)
 
-    command = commands.add_parser("pictures", help="write tests/pictures, which fixtures look at")
+    command = commands.add_parser("pictures", help="write tests/data/pictures, which fixtures look at")
     command.set_defaults(run=write_pictures)
 
     command = commands.add_parser("expected", help="write a model's greedy answers as JSON")

@@ -378,7 +378,7 @@ def write(tests: Path) -> str:
         size = sum(file.stat().st_size for file in folder.iterdir())
         if size > MAX_BYTES:
             raise ValueError(f"{NAME} takes {size} bytes; the limit is {MAX_BYTES}")
-        for source, parent in ((folder, "fixtures"), (nf4, "mtp-fixtures")):
+        for source, parent in ((folder, "fixtures"), (nf4, "mtp")):
             target = tests / parent / source.name
             shutil.rmtree(target, ignore_errors=True)
             shutil.copytree(source, target, copy_function=shutil.copyfile)

@@ -13,7 +13,7 @@ from transformers.video_utils import load_video
 
 from . import checkpoint, expected, prompts
 
-FOLDER = Path(__file__).resolve().parents[2] / "tests" / "pictures"
+FOLDER = Path(__file__).resolve().parents[2] / "tests" / "data" / "pictures"
 ORIENTATION = 0x0112
 # Each is a name, and the files that come before the question.
 CASES = {

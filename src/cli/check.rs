@@ -19,7 +19,7 @@ pub struct Args {
     /// Also prove the variants that tuning could choose
     #[arg(long)]
     all: bool,
-    /// Also run the tiny models in this folder, the repository's tests/fixtures, against their answers
+    /// Also run the tiny models in this folder, the repository's tests/data/fixtures, against their answers
     #[arg(long, value_name = "DIR")]
     fixtures: Option<PathBuf>,
     /// Where the report is written

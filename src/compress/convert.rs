@@ -148,7 +148,7 @@ mod tests {
 
     fn fixture(name: &str) -> Stored {
         let folder = tempfile::tempdir().unwrap();
-        let path = format!("{}/tests/quantize-fixtures/{name}.safetensors", env!("CARGO_MANIFEST_DIR"));
+        let path = format!("{}/tests/data/quantize/{name}.safetensors", env!("CARGO_MANIFEST_DIR"));
         std::fs::copy(path, folder.path().join("model.safetensors")).unwrap();
         stored(folder.path())
     }

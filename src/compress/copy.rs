@@ -168,7 +168,7 @@ mod tests {
     fn a_copy_follows_the_named_templates() {
         let [model, root] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         for name in ["config.json", "model.safetensors"] {
-            let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/qwen3");
+            let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/qwen3");
             fs::copy(fixture.join(name), model.path().join(name)).unwrap();
         }
         let config = Config::read(&model.path().join("config.json")).unwrap();
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn looking_for_a_finished_copy_writes_nothing() {
-        let model = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/qwen3");
+        let model = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/qwen3");
         let (config, source) =
             (Config::read(&model.join("config.json")).unwrap(), Tensors::open(&model).unwrap());
         let root = tempfile::tempdir().unwrap();

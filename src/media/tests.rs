@@ -5,7 +5,7 @@ use image::{DynamicImage, ImageFormat, Luma, Rgb};
 use super::*;
 
 fn picture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pictures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/pictures").join(name)
 }
 
 fn still(bytes: Vec<u8>) -> Still {

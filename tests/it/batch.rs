@@ -11,7 +11,7 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{Finish, SMALL, Scratch, case, fixture, ids, in_tests, sluice, wait};
+use crate::support::{Finish, SMALL, Scratch, case, fixture, ids, test_data, sluice, wait};
 
 struct Files(TempDir);
 
@@ -156,8 +156,8 @@ fn an_existing_file_is_never_overwritten() {
 
 #[test]
 fn the_output_of_the_last_release_resumes() {
-    let files = Files::with(fs::read(in_tests("released/batch-input.jsonl")).unwrap());
-    let stored = fs::read(in_tests("released/batch-output.jsonl")).unwrap();
+    let files = Files::with(fs::read(test_data("released/batch-input.jsonl")).unwrap());
+    let stored = fs::read(test_data("released/batch-output.jsonl")).unwrap();
     fs::write(files.path("out"), &stored).unwrap();
     let totals = files.command("out", &[]).finish().json();
     assert_eq!([&totals["skipped"], &totals["answered"], &totals["failed"]], [4, 0, 1]);
@@ -194,7 +194,7 @@ fn a_line_takes_what_the_server_takes() {
     let files = Files::with(
         json!({"prompt": "a", "tools": tools, "chat_template_kwargs": {"script": "qwen"}}).to_string(),
     );
-    files.command_for(&in_tests("scripted-fixture"), "out", &[]).finish().succeeded();
+    files.command_for(&test_data("scripted"), "out", &[]).finish().succeeded();
     assert_eq!(files.results()[0]["tool_calls"][0]["function"]["name"], "level");
 }
 

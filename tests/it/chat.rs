@@ -48,7 +48,7 @@ fn several_lines_make_one_message() {
 
 #[test]
 fn thinking_is_dimmed_and_can_be_turned_off() {
-    let model = in_tests("scripted-fixture");
+    let model = test_data("scripted");
     let coloured = sluice(&["chat"]).arg(&model).env("CLICOLOR_FORCE", "1").finish_with(b"Hi").succeeded();
     assert_eq!(coloured.stdout, "\x1b[2mLet me\x1b[0m\x1b[2m look.\x1b[0m\n\nIt is 3 metres.\n\n");
     assert_eq!(chat(&model, &["--no-think"], "Hi").stdout, "The gate is open.\n\n");
@@ -58,7 +58,7 @@ fn thinking_is_dimmed_and_can_be_turned_off() {
 fn a_slow_run_that_starts_thinking_mentions_no_think() {
     let slow = ["-p", "Hi", "--mode", "stream", "--ram", "0", "--read-limit", "50k"];
     let notes =
-        |more: &[&str]| run(&in_tests("scripted-fixture"), &slow).args(more).finish().succeeded().stderr;
+        |more: &[&str]| run(&test_data("scripted"), &slow).args(more).finish().succeeded().stderr;
     assert!(notes(&["-n", "1"]).contains("--no-think"));
     assert!(!notes(&["-n", "1", "--no-think"]).contains("--no-think"));
 }

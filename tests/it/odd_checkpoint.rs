@@ -50,7 +50,7 @@ fn a_whole_file_beside_a_stale_index() {
 
 #[test]
 fn qwen3_5_with_its_prefix_repeated_and_the_tower_beneath() {
-    let picture = in_tests("pictures/grey.png");
+    let picture = test_data("pictures/grey.png");
     for repeats in [0, 2] {
         let root = format!("model.language_model.{}", "language_model.".repeat(repeats));
         let nest = |name: &str| {

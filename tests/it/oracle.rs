@@ -11,7 +11,7 @@ use crate::support::*;
 const TOLERANCE: f32 = 0.05;
 
 fn fixtures() -> Vec<PathBuf> {
-    let entries = fs::read_dir(in_tests("fixtures")).unwrap().map(|entry| entry.unwrap().path());
+    let entries = fs::read_dir(test_data("fixtures")).unwrap().map(|entry| entry.unwrap().path());
     let folders = Vec::from_iter(entries.filter(|path| path.is_dir()));
     assert!(folders.len() >= 48);
     folders
@@ -111,6 +111,6 @@ fn perplexity_matches_transformers() {
 fn a_real_model_matches_transformers_through_half_its_size() {
     let mut options = Options::default();
     (options.vram_bytes, options.ram_bytes) = (Some(128 << 20), Some(64 << 20));
-    let expected = Expected::read(&in_tests("real/smollm2-135m-instruct.json"));
+    let expected = Expected::read(&test_data("real/smollm2-135m-instruct.json"));
     check_all("HuggingFaceTB/SmolLM2-135M-Instruct", &expected, &options);
 }

@@ -17,7 +17,7 @@ fn show(model: &Path, files: &[&str], flags: &[&str]) -> Command {
     for file in files {
         command
             .arg(if file.ends_with(".mkv") { "--video" } else { "--image" })
-            .arg(in_tests("pictures").join(file));
+            .arg(test_data("pictures").join(file));
     }
     command.args(flags);
     command
@@ -98,7 +98,7 @@ fn a_model_that_cannot_see_says_why() {
 #[test]
 fn a_file_that_is_no_picture_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
-    let whole = fs::read(in_tests("pictures/wide.png")).unwrap();
+    let whole = fs::read(test_data("pictures/wide.png")).unwrap();
     for (name, bytes, problem) in [
         ("cut.png", &whole[..whole.len() / 2], "is damaged"),
         ("empty.jpg", &[], "is no PNG, JPEG or WebP"),
@@ -118,7 +118,7 @@ fn a_file_that_is_no_picture_is_refused_by_name() {
 #[test]
 fn a_chat_takes_an_image_with_the_next_message() {
     let case = &picture_cases(SEEING)[0];
-    let file = in_tests("pictures").join(&case.files[0]);
+    let file = test_data("pictures").join(&case.files[0]);
     let typed = format!("/image nowhere.png\n/image '{}'\n{}\n", file.display(), case.prompt);
     let mut chat = sluice(&["chat", "--temp", "0", "--ignore-eos", "-n", "8"]);
     let finished = chat.arg(fixture(SEEING)).finish_with(typed.as_bytes()).succeeded();

@@ -145,7 +145,7 @@ fn images_come_as_data_and_never_by_address() {
         let content = Value::from_iter(images.chain([json!({"type": "text", "text": case.prompt})]));
         server.post(CHAT, json!({"messages": [{"role": "user", "content": content}]}))
     };
-    let files = Vec::from_iter(case.files.iter().map(|file| in_tests("pictures").join(file)));
+    let files = Vec::from_iter(case.files.iter().map(|file| test_data("pictures").join(file)));
     let data = |file| format!("data:image/png;base64,{}", STANDARD.encode(std::fs::read(file).unwrap()));
     let urls = Vec::from_iter(files.iter().map(data));
     let answer = ask(&server, &urls).json();

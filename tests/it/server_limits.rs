@@ -76,7 +76,7 @@ fn the_pictures_of_a_client_that_left_are_dropped_and_others_go_on() {
         "0.1",
     ];
     let server = Server::start(&fixture(SEEING), &slow);
-    let png = STANDARD.encode(std::fs::read(in_tests("pictures/wide.png")).unwrap());
+    let png = STANDARD.encode(std::fs::read(test_data("pictures/wide.png")).unwrap());
     let image = json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{png}")}});
     let body = json!({"messages": [{"role": "user", "content": vec![&image; 6]}], "stream": true});
     let mut other = server.hold_a_place();

@@ -17,12 +17,12 @@ pub const SMALL: &str = "llama-f16";
 pub const SHARDED: &str = "llama-bf16-sharded";
 const HANG: Duration = Duration::from_secs(300);
 
-pub fn in_tests(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(path)
+pub fn test_data(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(path)
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    in_tests("fixtures").join(name)
+    test_data("fixtures").join(name)
 }
 
 /// What transformers computed in float32.
@@ -38,7 +38,7 @@ pub struct Case {
     pub prompt: String,
     pub raw: bool,
     pub system: Option<String>,
-    /// In tests/pictures.
+    /// In tests/data/pictures.
     #[serde(default)]
     pub files: Vec<String>,
     pub prompt_ids: Vec<u32>,

@@ -80,7 +80,7 @@ fn the_head_gives_the_references_logits_at_two_depths() {
 
 #[test]
 fn a_quantized_head_can_come_from_another_checkpoint() {
-    let [first, _] = head_logits(Some(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/mtp-fixtures/nf4")));
+    let [first, _] = head_logits(Some(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/mtp/nf4")));
     assert_close(&first, &reference().nf4_logits);
 }
 

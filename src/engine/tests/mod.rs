@@ -28,7 +28,7 @@ const EXPERTS: &str = "qwen3_moe-nf4";
 const HYBRID: &str = "qwen3_5-nf4";
 
 pub(super) fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures").join(name)
 }
 
 pub(super) fn open_gpu() -> Arc<Gpu> {

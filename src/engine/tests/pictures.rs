@@ -7,7 +7,7 @@ const SEEING: &str = "qwen3_5-vision";
 
 fn showing(name: &str) -> Message {
     let file =
-        std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pictures").join(name)).unwrap();
+        std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/pictures").join(name)).unwrap();
     Message::user("What is this?").with_image(file)
 }
 

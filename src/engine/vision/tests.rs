@@ -9,7 +9,7 @@ fn preprocessor() -> Preprocessor {
 
 #[test]
 fn resized_pixels_are_within_two_steps_of_transformers() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pictures");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/pictures");
     for name in [
         "wide.png",
         "small.webp",

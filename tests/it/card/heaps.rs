@@ -60,7 +60,7 @@ fn a_refusal_to_pin_blames_the_flag_only_if_it_was_given() {
 #[test]
 fn a_chosen_path_that_the_driver_then_refuses_gives_way_with_one_warning() {
     let case = picture_cases(SEEING).into_iter().find(|case| case.files.len() == 1).unwrap();
-    let image = in_tests("pictures").join(&case.files[0]);
+    let image = test_data("pictures").join(&case.files[0]);
     // The model streams first, and so has pinned its tier by the time that the tower needs memory.
     let typed = format!("Hi\n/clear\n/image {}\n{}\n/stats\n", image.display(), case.prompt);
     let chat = |card: &Card| {

@@ -14,7 +14,7 @@ fn release(arguments: &[&str]) -> Command {
 fn the_release_build_matches_transformers_on_every_kernel_and_fixture() {
     let card = Card::new(json!({}));
     let mut command = card.hosts(release(&["check", "--json", "--fixtures"]));
-    let child = command.arg(in_tests("fixtures")).arg("-o").arg(card.file("report.json")).spawn().unwrap();
+    let child = command.arg(test_data("fixtures")).arg("-o").arg(card.file("report.json")).spawn().unwrap();
     let report = wait_up_to(child, std::time::Duration::from_secs(1500)).json();
     let checks = report["checks"].as_array().unwrap();
     let models = checks.iter().filter(|check| check["name"].as_str().unwrap().ends_with(" streamed"));
@@ -42,7 +42,7 @@ fn a_real_model_matches_transformers_on_matrix_units() {
 /// The release build's report, once it is found to match transformers.
 fn real_answer(card: &Card, flags: &[&str], tuning: &str) -> Value {
     const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-    let expected = Expected::read(&in_tests("real/smollm2-135m-instruct.json"));
+    let expected = Expected::read(&test_data("real/smollm2-135m-instruct.json"));
     let case = expected.cases.iter().find(|case| case.name == "chat").unwrap();
     let mut command = card.hosts(release(&["run", MODEL]));
     command.args(flags).args(greedy_flags(case)).env("SLUICE_TUNING", tuning).env_remove("HF_HUB_OFFLINE");
