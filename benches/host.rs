@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 fn main() -> sluice::Result<()> {
     for (name, mut work) in sluice::development::host_work()? {
-        let (start, mut best) = (Instant::now(), Duration::MAX);
+        let start = Instant::now();
+        let mut best = Duration::MAX;
         while start.elapsed() < Duration::from_secs(1) {
             let call = Instant::now();
             work();

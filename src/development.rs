@@ -50,7 +50,8 @@ pub fn host_work() -> Result<Vec<Work>> {
         Sampling { temperature: Some(0.7), top_k: Some(20), top_p: Some(0.9), ..Sampling::default() };
     let sampler = Sampler::new(&sampling, &sampling, &[])?;
     let logits = Vec::from_iter(Random::new(0).values(248_320).iter().map(|value| 15.0 * value));
-    let (weights, picture) = (Random::new(0).values(1 << 20), RgbImage::new(4000, 3000));
+    let weights = Random::new(0).values(1 << 20);
+    let picture = RgbImage::new(4000, 3000);
     let matrices = vec![RandomMatrix::new(Format::Nf4Nested, 1024, 1024, 64).0; 560];
     let rope = Rope { frequencies: vec![0.1; 64], axes: vec![0; 64], magnitude: 1.0 };
     Ok(vec![

@@ -58,16 +58,17 @@ impl Checker<'_> {
         // A video would need ffmpeg, and runs no other kernel than an image does.
         answers.retain(|answer| !answer.files.iter().any(|file| file.ends_with(".mkv")));
         let model = Model::locate(&folder.to_string_lossy(), options)?;
-        let (mut engine, mut worst) =
-            (Engine::load(model, &self.rig.commands.gpu, options, Instant::now())?, 0.0f32);
+        let mut engine = Engine::load(model, &self.rig.commands.gpu, options, Instant::now())?;
+        let mut worst = 0.0f32;
         for Answer { prompt, raw, system, files, token_ids, logprobs } in answers {
             let images =
                 files.iter().map(|file| Media::image_file(&folder.join("../../pictures").join(file)));
             let question = Message::user(&prompt).with_media(images.collect::<Result<Vec<_>>>()?);
             let messages = system.iter().map(Message::system).chain([question]);
             let mut request = if raw { Request::raw(prompt) } else { Request::chat(messages.collect()) };
-            (request.max_tokens, request.ignore_eos, request.sampling.temperature) =
-                (Some(token_ids.len()), true, Some(0.0));
+            request.max_tokens = Some(token_ids.len());
+            request.ignore_eos = true;
+            request.sampling.temperature = Some(0.0);
             let report = engine.generate(&request, |_| {})?;
             if report.token_ids != token_ids {
                 return Err(Error::Device(format!(

@@ -93,7 +93,8 @@ impl Busy {
         self.0.retain(|&(from, to)| {
             let apart = to < start || from > end;
             if !apart {
-                (start, end) = (start.min(from), end.max(to));
+                start = start.min(from);
+                end = end.max(to);
                 covered += to - from;
             }
             apart
@@ -136,7 +137,8 @@ impl Trace {
 
     pub fn record(&self, activity: Activity, start: Instant, duration: Duration) {
         let state = &mut *self.state();
-        let (counts, seconds) = (&mut state.counts, duration.as_secs_f64());
+        let counts = &mut state.counts;
+        let seconds = duration.as_secs_f64();
         match activity {
             Activity::Read(_) => counts.read_seconds += state.reading.add(start, start + duration),
             Activity::HostCopy(_) => counts.upload_seconds += state.copying.add(start, start + duration),
@@ -161,7 +163,8 @@ impl Trace {
         for (activity, start, duration) in timeline {
             let (name, track, track_name) = activity.labels();
             tracks.insert(track, track_name);
-            let (start, duration) = ((start - origin).as_micros(), duration.as_micros());
+            let start = (start - origin).as_micros();
+            let duration = duration.as_micros();
             events.push(format!(
                 r#"{{"name":"{name}","ph":"X","pid":1,"tid":{track},"ts":{start},"dur":{duration}}}"#
             ));
@@ -181,7 +184,8 @@ mod tests {
 
     #[test]
     fn overlapping_reads_count_once() {
-        let (trace, origin) = (Trace::default(), Instant::now());
+        let trace = Trace::default();
+        let origin = Instant::now();
         for (reader, start, length) in [(0, 1, 2), (1, 4, 1), (2, 0, 6), (0, 8, 1)] {
             trace.record(
                 Activity::Read(reader),

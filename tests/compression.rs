@@ -179,8 +179,8 @@ fn eight_bits_stay_closer_to_the_original_than_four() {
         report["perplexity"].as_f64().unwrap().ln()
     };
     let original = score(&[]);
-    let (eight, four) =
-        ((score(&["--compression", "8bit"]) - original).abs(), (score(FOUR) - original).abs());
+    let eight = (score(&["--compression", "8bit"]) - original).abs();
+    let four = (score(FOUR) - original).abs();
     assert!(0.0 < eight && eight < 0.02 && eight < four && four < 0.2, "{eight} {four}");
 }
 
@@ -242,7 +242,8 @@ fn the_head_of_a_quantized_model_is_stored_alone() {
         ("chatglm-nf4", "transformer.output_layer.weight.absmax"),
     ] {
         let bench = Bench::new(name);
-        let (plain, compressed) = (bench.run(&[]), bench.run(&["--compress-head"]));
+        let plain = bench.run(&[]);
+        let compressed = bench.run(&["--compress-head"]);
         assert!(compressed["weight_bytes"].as_u64() < plain["weight_bytes"].as_u64(), "{name}");
         let names = tensor_names(&bench.copy());
         assert!(names.contains(&scales.into()) && names.len() <= 6, "{names:?}");
@@ -254,7 +255,8 @@ fn the_head_of_a_quantized_model_is_stored_alone() {
 
 #[test]
 fn a_head_compressed_later_equals_one_compressed_with_the_rest() {
-    let (together, first) = (Bench::new("llama-f32-tied"), Bench::new("llama-f32-tied"));
+    let together = Bench::new("llama-f32-tied");
+    let first = Bench::new("llama-f32-tied");
     first.run(FOUR);
     let later = Bench { model: first.copy(), ..Bench::empty() };
     assert_eq!(later.run(&["--compress-head"]), together.run(&["--compression", "4bit", "--compress-head"]));
@@ -264,7 +266,8 @@ fn a_head_compressed_later_equals_one_compressed_with_the_rest() {
 fn a_copy_is_reused_only_while_its_source_is_unchanged() {
     let bench = Bench::new("qwen3");
     let first = bench.run(FOUR);
-    let (copy, shards) = (bench.copy(), whole_shards(&bench.copy()));
+    let copy = bench.copy();
+    let shards = whole_shards(&bench.copy());
     fs::write(copy.join("notes.txt"), "mine").unwrap();
     let written = times(&copy);
     assert_eq!(bench.run(FOUR), first);
@@ -286,7 +289,8 @@ fn a_copy_is_reused_only_while_its_source_is_unchanged() {
 fn a_truncated_or_missing_file_is_written_again() {
     let bench = Bench::new("qwen3");
     bench.run(FOUR);
-    let (copy, shards) = (bench.copy(), whole_shards(&bench.copy()));
+    let copy = bench.copy();
+    let shards = whole_shards(&bench.copy());
     let whole = contents(&copy);
     File::options().write(true).open(copy.join(&shards[0])).unwrap().set_len(100).unwrap();
     fs::remove_file(copy.join(&shards[1])).unwrap();
@@ -308,7 +312,8 @@ fn a_killed_run_is_no_model_and_resumes() {
     assert!(!copy.join(INDEX).exists(), "the kill came too late");
     refusal(run(&copy).output().unwrap());
 
-    let (kept, written) = (whole_shards(&copy), times(&copy));
+    let kept = whole_shards(&copy);
+    let written = times(&copy);
     bench.run(FOUR);
     assert!(kept.iter().all(|shard| times(&copy)[shard] == written[shard]));
     let unbroken = Bench { model: bench.model.clone(), ..Bench::empty() };
@@ -360,7 +365,8 @@ fn the_source_is_untouched_even_as_the_shard_dir() {
 fn a_folder_that_is_not_understood_is_left_alone() {
     let bench = Bench::new("qwen3");
     bench.run(FOUR);
-    let (copy, marker) = (bench.copy(), read_json(&bench.copy().join(MARKER)));
+    let copy = bench.copy();
+    let marker = read_json(&bench.copy().join(MARKER));
     assert_eq!(marker["format"], 1);
     let mut leading_out = marker.clone();
     leading_out["files"]["../../model/config.json"] = Value::Null;
@@ -396,7 +402,8 @@ fn deep_synthetic_models_give_finite_and_peaked_logits() {
     for (name, format) in
         [("qwen3", "nf4"), ("qwen3_5-text", "nf4"), ("chatglm", "bf16"), ("llama-f32-tied", "bf16")]
     {
-        let (bench, config) = (Bench::empty(), fixture(name).join("config.json"));
+        let bench = Bench::empty();
+        let config = fixture(name).join("config.json");
         succeeded(synthesize(&config, &bench.model, &["--format", format, "--layers", "80"]));
         assert!(tensor_names(&bench.model).iter().any(|name| name.contains(".79.")));
         let answer = bench.run(&[]);
@@ -412,7 +419,8 @@ fn deep_synthetic_models_give_finite_and_peaked_logits() {
 
 #[test]
 fn synthesis_follows_its_seed_and_overwrites_nothing() {
-    let (root, config) = (tempfile::tempdir().unwrap(), fixture("qwen3").join("config.json"));
+    let root = tempfile::tempdir().unwrap();
+    let config = fixture("qwen3").join("config.json");
     let [first, same, other] = [("a", "1"), ("b", "1"), ("c", "2")].map(|(folder, seed)| {
         succeeded(synthesize(&config, &root.path().join(folder), &["--seed", seed]));
         contents(&root.path().join(folder))

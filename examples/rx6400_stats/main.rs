@@ -54,7 +54,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// The most instructions between a label and a branch back to it.
 #[cfg(target_os = "linux")]
 fn longest_loop(assembly: &str) -> usize {
-    let (mut labels, mut instructions, mut longest) = (std::collections::HashMap::new(), 0, 0);
+    let mut labels = std::collections::HashMap::new();
+    let mut instructions = 0;
+    let mut longest = 0;
     for line in assembly.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             [] => {}

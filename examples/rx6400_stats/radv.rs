@@ -42,10 +42,8 @@ impl Compiler {
             let mut statistics = vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default()
                 .pipeline_executable_info(true);
             let mut half = vk::PhysicalDeviceShaderFloat16Int8Features::default().shader_float16(true);
-            let (queues, extensions) = (
-                [vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0])],
-                [executables::NAME.as_ptr()],
-            );
+            let queues = [vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0])];
+            let extensions = [executables::NAME.as_ptr()];
             let info = vk::DeviceCreateInfo::default()
                 .queue_create_infos(&queues)
                 .enabled_extension_names(&extensions);

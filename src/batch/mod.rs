@@ -110,7 +110,8 @@ impl Batch<'_> {
             }
             stepped?;
         }
-        let (engine, seconds) = (self.engine, start.elapsed().as_secs_f64());
+        let engine = self.engine;
+        let seconds = start.elapsed().as_secs_f64();
         let counts = engine.executor.commands.trace.counts();
         Ok(Totals {
             tally,

@@ -54,7 +54,8 @@ impl Output {
             return Err(output.refuse("is being written by another run"));
         }
         let mut reader = BufReader::new(output.file.try_clone().map_err(Error::io("read", path))?);
-        let (mut whole_bytes, mut number) = (0, 0);
+        let mut whole_bytes = 0;
+        let mut number = 0;
         while let Some(bytes) = read_line(&mut reader).map_err(Error::io("read", path))? {
             number += 1;
             let line = trimmed(&bytes);
@@ -125,7 +126,8 @@ impl Output {
         let Some(answered) = self.answered.get(&line.id.to_string()) else { return Ok(false) };
         let expected = if answered.names_model { &line.digest } else { &line.text_digest };
         if answered.prompt_digest.as_ref().is_some_and(|digest| digest != expected) {
-            let (id, number) = (&line.id, line.number);
+            let id = &line.id;
+            let number = line.number;
             return Err(
                 self.refuse(&format!("answers another prompt under the id {id} than line {number} has"))
             );

@@ -45,13 +45,16 @@ pub struct Forecast {
 }
 
 pub fn forecast(rig: &mut Rig, planner: &Planner, plan: &Plan, downloaded: bool) -> Result<Forecast> {
-    let (layout, settings) = (plan.streamed_layout().unwrap_or(&plan.layout), &planner.settings);
+    let layout = plan.streamed_layout().unwrap_or(&plan.layout);
+    let settings = &planner.settings;
     // Experts are taken to be chosen evenly, which is the worst case for their cache.
     let bytes_in = |home, expert_share| plan.bytes_in(home, expert_share) as f64;
     let [ram_bytes, disk_bytes] =
         [Home::Ram, Home::Disk].map(|home| bytes_in(home, planner.program.expert_share()));
     let gpu_seconds = gpu_seconds(rig, planner)?;
-    let (mut upload, mut link_rate, mut copy_seconds) = (Upload::Ring, f64::INFINITY, 0.0);
+    let mut upload = Upload::Ring;
+    let mut link_rate = f64::INFINITY;
+    let mut copy_seconds = 0.0;
     if plan.streams() {
         let commands = &mut rig.commands;
         upload = settings.upload.map_or_else(|| choose_upload(commands, &rig.courier, layout), Ok)?;
@@ -128,7 +131,8 @@ fn gpu_seconds(rig: &mut Rig, planner: &Planner) -> Result<f64> {
     for (matrix, share) in planner.weights.matrices.iter().map(|matrix| (matrix, 1.0)).chain(experts) {
         by_format.entry(matrix.format()).or_default().push((matrix, share));
     }
-    let (mut seconds, mut dispatch_seconds) = (0.0, 0.0);
+    let mut seconds = 0.0;
+    let mut dispatch_seconds = 0.0;
     for (format, matrices) in by_format {
         let weights: f64 = matrices
             .iter()

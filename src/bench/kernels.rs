@@ -65,8 +65,9 @@ pub fn uncached_matrix(rig: &mut Rig, format: Format, (rows, cols): (u32, u32)) 
 
 pub fn peaks(rig: &mut Rig, duration: Duration) -> Result<Peaks> {
     let bytes = uncached_bytes(&rig.commands.gpu) / 2;
-    let (source, target, small) =
-        (rig.empty(bytes as u32 / 4)?, rig.empty(bytes as u32 / 4)?, rig.empty(256)?);
+    let source = rig.empty(bytes as u32 / 4)?;
+    let target = rig.empty(bytes as u32 / 4)?;
+    let small = rig.empty(256)?;
     let copy = seconds_per_call(&mut rig.commands, duration, |commands, _| {
         commands.upload(&source, 0..bytes, &target, 0)
     })?;
@@ -83,7 +84,8 @@ pub fn peaks(rig: &mut Rig, duration: Duration) -> Result<Peaks> {
 
 /// Checks the result, then times it.
 pub fn time(rig: &mut Rig, case: &Case, method: Option<Method>, duration: Duration) -> Result<Timing> {
-    let (name, method) = (case.name.clone(), method.map(|method| method.to_string()));
+    let name = case.name.clone();
+    let method = method.map(|method| method.to_string());
     if case.verify(rig, SAMPLES)? > 1.0 {
         return Err(Error::Device(format!("{name} {} gave a wrong result", method.unwrap_or_default())));
     }

@@ -65,7 +65,8 @@ pub fn disk(folder: &Path, bytes: u64, commands: &Commands) -> Result<DiskRates>
     let mut file = tempfile::NamedTempFile::with_prefix_in("sluice-bench-", folder)
         .map_err(Error::io("write in", folder))?;
     let path = file.path().to_owned();
-    let (mut noise, mut random) = (vec![0; 32 * MIB as usize], Random::new(0));
+    let mut noise = vec![0; 32 * MIB as usize];
+    let mut random = Random::new(0);
     for _ in 0..bytes / (32 * MIB) {
         commands.check_interrupt()?;
         random.fill(&mut noise);
@@ -85,7 +86,8 @@ pub fn disk(folder: &Path, bytes: u64, commands: &Commands) -> Result<DiskRates>
         encoding: Encoding::Float(Float::Bf16),
     };
     let parcels = Arc::new(Parcels::cut(&[matrix], 32 * MIB));
-    let (mut direct, mut readers) = (0.0f64, 0.0f64);
+    let mut direct = 0.0f64;
+    let mut readers = 0.0f64;
     for threads in [1, 4, 8] {
         commands.check_interrupt()?;
         direct = direct.max(direct_rate(&path, bytes, threads)?);
@@ -96,7 +98,8 @@ pub fn disk(folder: &Path, bytes: u64, commands: &Commands) -> Result<DiskRates>
 
 fn direct_rate(path: &Path, bytes: u64, threads: usize) -> Result<f64> {
     const STEP: u64 = 4 * MIB;
-    let (next, start) = (AtomicU64::new(0), Instant::now());
+    let next = AtomicU64::new(0);
+    let start = Instant::now();
     let offsets = || {
         std::iter::repeat_with(|| next.fetch_add(STEP, Ordering::Relaxed))
             .take_while(|&offset| offset < bytes)
@@ -117,7 +120,8 @@ pub fn upload(rig: &mut Rig, tuning: &Tuning, upload: Upload) -> Result<UploadRa
         if software { (2048, 65_536, 4 * MIB) } else { (8192, 131_072, 48 * MIB) };
     let parcels =
         Arc::new(Parcels::cut(&[RandomMatrix::new(Format::Nf4Nested, rows, cols, 64).0], parcel_bytes));
-    let (input, output) = (rig.noise(OVERLAP_ROWS * cols)?.1, rig.empty(OVERLAP_ROWS * rows)?);
+    let input = rig.noise(OVERLAP_ROWS * cols)?.1;
+    let output = rig.empty(OVERLAP_ROWS * rows)?;
     let product = Product {
         input: &input,
         tokens: OVERLAP_ROWS,
@@ -134,8 +138,9 @@ pub fn upload(rig: &mut Rig, tuning: &Tuning, upload: Upload) -> Result<UploadRa
     let commands = &mut rig.commands;
     let mut trial = Trial::new(commands, upload, &parcels, 4)?;
     trial.verify(commands, &rig.courier)?;
-    let (mut transfer_seconds, mut compute_seconds, mut both_seconds) =
-        (f64::INFINITY, f64::INFINITY, f64::INFINITY);
+    let mut transfer_seconds = f64::INFINITY;
+    let mut compute_seconds = f64::INFINITY;
+    let mut both_seconds = f64::INFINITY;
     let mut resident = Trial::resident(commands, &parcels)?;
     for _ in 0..3 {
         transfer_seconds = transfer_seconds.min(trial.sweep(commands, |_, _| Ok(()))?);

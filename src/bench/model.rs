@@ -70,7 +70,8 @@ pub fn measure(name: &str, gpu: &Arc<Gpu>, options: &Options, work: Workload) ->
         Instant::now(),
     )?;
     engine.prepare(work.prompt_tokens.max(1) as usize, work.generated_tokens as usize + 1)?;
-    let (mut random, vocabulary) = (Random::new(0), engine.executor.planner.program.vocabulary());
+    let mut random = Random::new(0);
+    let vocabulary = engine.executor.planner.program.vocabulary();
     let mut tokens = |count| Vec::from_iter((0..count).map(|_| random.below(vocabulary)));
 
     let mut prompts = Vec::new();
@@ -79,13 +80,16 @@ pub fn measure(name: &str, gpu: &Arc<Gpu>, options: &Options, work: Workload) ->
         in_sequence(&mut engine, |engine, sequence| feed(engine, sequence, &tokens(work.prompt_tokens)))?;
         prompts.push(f64::from(work.prompt_tokens) / start.elapsed().as_secs_f64());
     }
-    let (mut decodes, mut pass) = (Vec::new(), PassCosts::default());
+    let mut decodes = Vec::new();
+    let mut pass = PassCosts::default();
     for _ in (0..work.repetitions).filter(|_| work.generated_tokens > 0) {
         in_sequence(&mut engine, |engine, sequence| {
             feed(engine, sequence, &tokens(1))?;
             engine.executor.commands.collect_timings()?;
-            let (before, allocations) = (engine.executor.commands.trace.counts(), gpu.ledger.allocations());
-            let (read_before, start) = (system::bytes_read(), Instant::now());
+            let before = engine.executor.commands.trace.counts();
+            let allocations = gpu.ledger.allocations();
+            let read_before = system::bytes_read();
+            let start = Instant::now();
             tokens(work.generated_tokens).iter().try_for_each(|&token| feed(engine, sequence, &[token]))?;
             decodes.push(f64::from(work.generated_tokens) / start.elapsed().as_secs_f64());
             let each = |total: f64| total / f64::from(work.generated_tokens);

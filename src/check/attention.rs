@@ -36,7 +36,8 @@ impl AttentionCase {
     fn rows(&self, rig: &mut Rig, tables: &mut Vec<u32>) -> Vec<(Row, Vec<u32>)> {
         tables.extend(0..self.runs.iter().map(|(old, new)| (old + new).div_ceil(PAGE_TOKENS)).sum());
         (1..tables.len()).for_each(|last| tables.swap(last, rig.random.below(last as u32 + 1) as usize));
-        let (mut rows, mut pages_at) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut pages_at = 0;
         for &(old, new) in &self.runs {
             let slot = |index: u32| {
                 tables[(pages_at + index / PAGE_TOKENS) as usize] * PAGE_TOKENS + index % PAGE_TOKENS
@@ -92,10 +93,14 @@ impl AttentionCase {
             }
         }
         let [keys, values] = new.map(|side| rig.upload(&Vec::from_iter(side.into_iter().map(f32::from))));
-        let (keys, values, tables) = (keys?, values?, rig.upload(&tables)?);
+        let keys = keys?;
+        let values = values?;
+        let tables = rig.upload(&tables)?;
         // Large enough that a few keys take most of the weight.
         let q: Vec<f32> = rig.random.values(words).iter().map(|value| 8.0 * value).collect();
-        let (queries, (g, gates), output) = (rig.upload(&q)?, rig.noise(2 * words)?, rig.empty(words)?);
+        let queries = rig.upload(&q)?;
+        let (g, gates) = rig.noise(2 * words)?;
+        let output = rig.empty(words)?;
         let partials = rig.empty((partial_bytes(&shape, rows.len() as u32) / 4) as u32)?;
 
         let seen_keys: u64 = rows.iter().map(|row| row.1.len() as u64).sum();
@@ -131,8 +136,10 @@ impl AttentionCase {
                 .record(commands, Steps::Both)
             }),
             expected: Box::new(move |_, index| {
-                let (query, place) = (index / width, index % width);
-                let (slots, kv_head) = (&rows[query / heads].1, query % heads / (heads / kv_heads));
+                let query = index / width;
+                let place = index % width;
+                let slots = &rows[query / heads].1;
+                let kv_head = query % heads / (heads / kv_heads);
                 let entry = |slot: &u32, side| {
                     &cache[(2 * (*slot as usize * kv_heads + kv_head) + side) * width..][..width]
                 };

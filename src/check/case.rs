@@ -22,8 +22,8 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(gpu: &Arc<Gpu>, interrupt: Arc<AtomicBool>) -> Result<Self> {
-        let (commands, courier) =
-            (Commands::new(gpu, Arc::default(), interrupt)?, Courier::new(gpu, 4 * MIB)?);
+        let commands = Commands::new(gpu, Arc::default(), interrupt)?;
+        let courier = Courier::new(gpu, 4 * MIB)?;
         Ok(Self { commands, courier, random: Random::new(7) })
     }
 

@@ -88,12 +88,14 @@ impl DeviceMatrix {
         combine: Combine,
         biased: bool,
     ) -> Result<Case> {
-        let (width, cols) = (self.matrix.0.rows, self.layout.cols);
+        let width = self.matrix.0.rows;
+        let cols = self.layout.cols;
         let tokens = x.len() as u32 / cols;
         let input = rig.upload(&x)?;
         let (held, output) = rig.noise(tokens * width)?;
         let (bias, vectors) = rig.noise(3 + width)?;
-        let (recorded, known) = (self.clone(), self.clone());
+        let recorded = self.clone();
+        let known = self.clone();
         let weights = self.layout.rows.len() as u64 * u64::from(cols);
         Ok(Case {
             name: format!("product {} rows={tokens}", self.label()),
@@ -112,7 +114,9 @@ impl DeviceMatrix {
                 product.record(commands, method, recorded.tile(turn))
             }),
             expected: Box::new(move |_, index| {
-                let (token, row, cols) = (index / width as usize, index % width as usize, cols as usize);
+                let token = index / width as usize;
+                let row = index % width as usize;
+                let cols = cols as usize;
                 if !known.layout.rows.contains(&(row as u32)) {
                     return (held[index].into(), 0.0);
                 }
@@ -134,9 +138,12 @@ impl DeviceMatrix {
     }
 
     pub fn dequantized(self: &Rc<Self>, rig: &mut Rig) -> Result<Case> {
-        let (cols, first_row) = (self.layout.cols as usize, self.layout.rows.start as usize);
+        let cols = self.layout.cols as usize;
+        let first_row = self.layout.rows.start as usize;
         let words = self.layout.rows.len() as u32 * self.layout.cols;
-        let (output, recorded, known) = (rig.empty(words)?, self.clone(), self.clone());
+        let output = rig.empty(words)?;
+        let recorded = self.clone();
+        let known = self.clone();
         Ok(Case {
             name: format!("dequantize {}", self.label()),
             outputs: vec![(output.clone(), words)],

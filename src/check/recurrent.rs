@@ -24,7 +24,8 @@ struct Reference {
 impl Reference {
     /// A channel's input `age` tokens before a chain's `step`, from the state if need be.
     fn input(&self, chain: &Chain, step: usize, age: usize, channel: usize) -> f64 {
-        let (channels, taps) = (self.shape.channels() as usize, self.shape.taps as usize);
+        let channels = self.shape.channels() as usize;
+        let taps = self.shape.taps as usize;
         let history = (chain.unit * self.shape.state_words() + self.shape.matrix_words()) as usize;
         match step.checked_sub(age) {
             Some(step) => self.input[chain.rows[step] as usize * channels + channel].into(),
@@ -53,7 +54,8 @@ impl Reference {
         };
         let mut state: Vec<f64> =
             (0..key_width).map(|key| if chain.fresh { 0.0 } else { stored(key) }).collect();
-        let (rates, mut output) = ((self.shape.channels() * taps) as usize, 0.0);
+        let rates = (self.shape.channels() * taps) as usize;
+        let mut output = 0.0;
         for step in 0..steps {
             let [query, key] = [0, key_heads].map(|first_head| {
                 let first = (first_head + head / (heads / key_heads)) * key_width;
@@ -77,7 +79,8 @@ impl Reference {
     }
 
     fn output(&self, index: usize) -> f64 {
-        let (width, heads) = (self.shape.value_width as usize, self.shape.value_heads as usize);
+        let width = self.shape.value_width as usize;
+        let heads = self.shape.value_heads as usize;
         let row = (index / width / heads) as u32;
         let chain =
             self.chains.iter().find(|chain| chain.rows.contains(&row)).expect("every row is on a chain");
@@ -85,15 +88,11 @@ impl Reference {
     }
 
     fn state(&self, index: usize) -> f64 {
-        let (chain, word) = (
-            &self.chains[index / self.shape.state_words() as usize],
-            index % self.shape.state_words() as usize,
-        );
-        let (width, quads, channels) = (
-            self.shape.value_width as usize,
-            self.shape.key_width as usize / 4,
-            self.shape.channels() as usize,
-        );
+        let chain = &self.chains[index / self.shape.state_words() as usize];
+        let word = index % self.shape.state_words() as usize;
+        let width = self.shape.value_width as usize;
+        let quads = self.shape.key_width as usize / 4;
+        let channels = self.shape.channels() as usize;
         match word.checked_sub(self.shape.matrix_words() as usize) {
             _ if !chain.commit => self.state[index].into(),
             Some(past) => self.input(
@@ -122,16 +121,24 @@ pub fn delta_net(rig: &mut Rig, shape: DeltaShape, lengths: &[u32], varied: bool
             commit: !varied || unit != 1,
         }
     });
-    let (chains, mut tables) = (Vec::from_iter(chains), Vec::new());
-    let (chain_table, tables) = (ChainTable::append(&mut tables, &chains), rig.upload(&tables)?);
-    let (units, heads, tap_words) = (lengths.len() as u32, shape.value_heads, shape.channels() * shape.taps);
-    let (state_words, output_words) = (units * shape.state_words(), rows * heads * shape.value_width);
+    let chains = Vec::from_iter(chains);
+    let mut tables = Vec::new();
+    let chain_table = ChainTable::append(&mut tables, &chains);
+    let tables = rig.upload(&tables)?;
+    let units = lengths.len() as u32;
+    let heads = shape.value_heads;
+    let tap_words = shape.channels() * shape.taps;
+    let state_words = units * shape.state_words();
+    let output_words = rows * heads * shape.value_width;
     let mut vectors = rig.random.values(tap_words + 2 * heads);
     vectors[tap_words as usize..][..heads as usize].iter_mut().for_each(|rate| *rate = -rate.abs());
-    let ((input, x), (decay, a), (strength, b)) =
-        (rig.noise(rows * shape.channels())?, rig.noise(rows * heads)?, rig.noise(rows * heads)?);
-    let ((state, state_buffer), vector_buffer) = (rig.noise(state_words)?, rig.upload(&vectors)?);
-    let (convolved, output) = (rig.empty(rows * shape.channels())?, rig.empty(output_words)?);
+    let (input, x) = rig.noise(rows * shape.channels())?;
+    let (decay, a) = rig.noise(rows * heads)?;
+    let (strength, b) = rig.noise(rows * heads)?;
+    let (state, state_buffer) = rig.noise(state_words)?;
+    let vector_buffer = rig.upload(&vectors)?;
+    let convolved = rig.empty(rows * shape.channels())?;
+    let output = rig.empty(output_words)?;
     let reference = Reference { shape, chains, input, decay, strength, vectors, state };
     Ok(Case {
         name: format!("delta-net {heads}x{}x{} rows={rows}", shape.key_width, shape.value_width),

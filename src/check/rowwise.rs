@@ -24,8 +24,10 @@ pub fn norm(
     combine: Combine,
 ) -> Result<Case> {
     let words = rows * groups * width;
-    let ((x, input), (held, output)) = (rig.noise(rows * groups * input_stride)?, rig.noise(words)?);
-    let ((weights, vectors), epsilon) = (rig.noise(1 + groups * width)?, 0.01);
+    let (x, input) = rig.noise(rows * groups * input_stride)?;
+    let (held, output) = rig.noise(words)?;
+    let (weights, vectors) = rig.noise(1 + groups * width)?;
+    let epsilon = 0.01;
     Ok(Case {
         name: format!("rms-norm {groups}x{width} rows={rows}"),
         outputs: vec![(output.clone(), words)],
@@ -46,7 +48,8 @@ pub fn norm(
             .record(commands)
         }),
         expected: Box::new(move |_, index| {
-            let (start, place) = (index / width as usize * input_stride as usize, index % width as usize);
+            let start = index / width as usize * input_stride as usize;
+            let place = index % width as usize;
             let group = wide(&x, start, width as usize);
             let size = (dot(group.clone(), group) / f64::from(width) + f64::from(epsilon)).sqrt();
             (
@@ -66,18 +69,21 @@ pub fn norm(
 
 pub fn layer_norm(rig: &mut Rig, rows: u32, width: u32) -> Result<Case> {
     let x = Vec::from_iter(rig.random.values(rows * width).iter().map(|value| value + 3.0));
-    let (input, output, (weights, vectors)) =
-        (rig.upload(&x)?, rig.empty(rows * width)?, rig.noise(1 + 2 * width)?);
+    let input = rig.upload(&x)?;
+    let output = rig.empty(rows * width)?;
+    let (weights, vectors) = rig.noise(1 + 2 * width)?;
     Ok(Case {
         name: format!("layer-norm {width} rows={rows}"),
         outputs: vec![(output.clone(), rows * width)],
         record: Box::new(move |commands, _| {
-            let (weight, bias_at) = (Words { buffer: &vectors, at: 1 }, 1 + width);
+            let weight = Words { buffer: &vectors, at: 1 };
+            let bias_at = 1 + width;
             LayerNorm { input: &input, output: &output, weight, bias_at, rows, width, epsilon: 0.01 }
                 .record(commands)
         }),
         expected: Box::new(move |_, index| {
-            let (count, place) = (width as usize, index % width as usize);
+            let count = width as usize;
+            let place = index % width as usize;
             let row = wide(&x, index - place, count);
             let mean = row.clone().sum::<f64>() / f64::from(width);
             let variance = row.map(|value| (value - mean).powi(2)).sum::<f64>() / f64::from(width);
@@ -97,7 +103,8 @@ pub fn gelu(rig: &mut Rig, rows: u32, width: u32, is_exact: bool) -> Result<Case
         outputs: vec![(values.clone(), rows * width)],
         record: Box::new(move |commands, _| gelu::gelu(commands, &values, rows, width, is_exact)),
         expected: Box::new(move |_, index| {
-            let (x, density) = (f64::from(x[index]), std::f64::consts::TAU.sqrt().recip());
+            let x = f64::from(x[index]);
+            let density = std::f64::consts::TAU.sqrt().recip();
             let bell = (0..2000).map(|step| (-0.5 * (x * (f64::from(step) + 0.5) / 2000.0).powi(2)).exp());
             let above_half = match is_exact {
                 true => density * bell.sum::<f64>() * x / 2000.0,
@@ -120,8 +127,9 @@ pub fn rotary(
     pairing: Pairing,
 ) -> Result<Case> {
     let words = [rows * query_heads * head_width, rows * head_width];
-    let ((q, queries), (k, keys), (turns, table)) =
-        (rig.noise(words[0])?, rig.noise(words[1])?, rig.noise(1 + 2 * rows * pairs)?);
+    let (q, queries) = rig.noise(words[0])?;
+    let (k, keys) = rig.noise(words[1])?;
+    let (turns, table) = rig.noise(1 + 2 * rows * pairs)?;
     Ok(Case {
         name: format!("rotary {query_heads}x{head_width} pairs={pairs} rows={rows}"),
         outputs: vec![(queries.clone(), words[0]), (keys.clone(), words[1])],
@@ -141,8 +149,10 @@ pub fn rotary(
             .record(commands)
         }),
         expected: Box::new(move |output, index| {
-            let (x, pairs) = ([&q, &k][output], pairs as usize);
-            let (row, place) = (index / (words[output] / rows) as usize, index % head_width as usize);
+            let x = [&q, &k][output];
+            let pairs = pairs as usize;
+            let row = index / (words[output] / rows) as usize;
+            let place = index % head_width as usize;
             let (pair, is_first, distance) = match pairing {
                 _ if place >= 2 * pairs => return (x[index].into(), 0.0),
                 Pairing::Halves => (place % pairs, place < pairs, pairs),
@@ -163,7 +173,8 @@ pub fn mix_rows(rig: &mut Rig, mix: Mix, rows: u32, width: u32) -> Result<Case> 
         routes.iter().flat_map(|&(row, weight)| [(mix != Mix::Gated).then_some(row), Some(weight.to_bits())]);
     let table = rig.upload(&Vec::from_iter([0].into_iter().chain(entries.flatten())))?;
     let words = (rows + 2) * width;
-    let ((x, input), (held, output)) = (rig.noise(words)?, rig.noise(words)?);
+    let (x, input) = rig.noise(words)?;
+    let (held, output) = rig.noise(words)?;
     Ok(Case {
         name: format!("mix-rows {mix:?} {width} rows={rows}").to_lowercase(),
         outputs: vec![(output.clone(), words)],
@@ -172,7 +183,8 @@ pub fn mix_rows(rig: &mut Rig, mix: Mix, rows: u32, width: u32) -> Result<Case> 
             MixRows { mix, table, input: &input, output: &output, first: 1, rows, width }.record(commands)
         }),
         expected: Box::new(move |_, index| {
-            let (row, held) = (index as u32 / width, f64::from(held[index]));
+            let row = index as u32 / width;
+            let held = f64::from(held[index]);
             let input = |row: u32| f64::from(x[(row * width + index as u32 % width) as usize]);
             let value = (1..).zip(&routes).find_map(|(packed, &(spread, weight))| match mix {
                 Mix::Gather => (row == packed).then(|| input(spread)),
@@ -190,7 +202,8 @@ pub fn logit_summary(rig: &mut Rig, rows: u32, width: u32) -> Result<Case> {
     // Whole numbers, so that the largest is tied many times over.
     let values: Vec<f32> =
         rig.random.values(rows * width).iter().map(|value| (30.0 * value).round()).collect();
-    let (input, output) = (rig.upload(&values)?, rig.empty(4 * rows)?);
+    let input = rig.upload(&values)?;
+    let output = rig.empty(4 * rows)?;
     let candidates = rig.empty(2 * CANDIDATES as u32 * rows)?;
     Ok(Case {
         name: format!("logit-summary {width} rows={rows}"),
@@ -200,8 +213,8 @@ pub fn logit_summary(rig: &mut Rig, rows: u32, width: u32) -> Result<Case> {
         }),
         expected: Box::new(move |output, index| {
             if output == 1 {
-                let (row, first) =
-                    (&values[index / 2 / CANDIDATES * width as usize..], index / 2 % CANDIDATES);
+                let row = &values[index / 2 / CANDIDATES * width as usize..];
+                let first = index / 2 % CANDIDATES;
                 let among =
                     (first..width as usize).step_by(CANDIDATES).map(|token| (token as u32, row[token]));
                 let (token, logit) =

@@ -22,7 +22,8 @@ fn float_at(span: &Span, index: usize) -> f64 {
 
 impl RandomMatrix {
     pub fn new(format: Format, rows: u32, cols: u32, block_size: u32) -> Self {
-        let (random, count) = (&mut Random::new(format as u64), rows * cols);
+        let random = &mut Random::new(format as u64);
+        let count = rows * cols;
         let floats =
             |random: &mut Random, count| Span::in_memory(bytemuck::pod_collect_to_vec(&random.values(count)));
         let halves = |random: &mut Random, encode: fn(f32) -> [u8; 2]| {
@@ -53,7 +54,8 @@ impl RandomMatrix {
             Format::Nf4 | Format::Nf4Nested => {
                 let block_count = count.div_ceil(block_size);
                 let nested = (format == Format::Nf4Nested).then(|| {
-                    let (table, scales) = (floats(random, 256), floats(random, block_count.div_ceil(256)));
+                    let table = floats(random, 256);
+                    let scales = floats(random, block_count.div_ceil(256));
                     (Blocks { table, scales, block_size: 256 }, 0.25)
                 });
                 let scales =
@@ -67,14 +69,16 @@ impl RandomMatrix {
 
     /// Works on the whole stored matrix, so it shares no arithmetic with tiles.
     pub fn weight(&self, row: usize, col: usize) -> f64 {
-        let (data, index) = (bytes_of(&self.0.data), row * self.0.cols as usize + col);
+        let data = bytes_of(&self.0.data);
+        let index = row * self.0.cols as usize + col;
         match &self.0.encoding {
             Encoding::Float(Float::F32) => float_at(&self.0.data, index),
             Encoding::Float(Float::F16) => f16::from_le_bytes(data.as_chunks().0[index]).into(),
             Encoding::Float(Float::Bf16) => bf16::from_le_bytes(data.as_chunks().0[index]).into(),
             Encoding::Int8 { row_scales } => f64::from(data[index] as i8) * float_at(row_scales, row) / 127.0,
             Encoding::Fp8(Fp8Scales { span, block: [high, wide], .. }) => {
-                let (exponent, eighths) = (data[index] >> 3 & 15, f64::from(data[index] & 7) / 8.0);
+                let exponent = data[index] >> 3 & 15;
+                let eighths = f64::from(data[index] & 7) / 8.0;
                 let magnitude =
                     (f64::from(exponent > 0) + eighths) * 2f64.powi(i32::from(exponent.max(1)) - 7);
                 let block =

@@ -61,7 +61,8 @@ impl Fp8Scales {
 
     /// The scales of these stored rows, which lie in one matrix, and how far into a block they start.
     pub(super) fn of_rows(&self, rows: &Range<u64>, cols: u32) -> (Span, u32) {
-        let (matrix_rows, high) = (u64::from(self.matrix_rows), u64::from(self.block[0]));
+        let matrix_rows = u64::from(self.matrix_rows);
+        let high = u64::from(self.block[0]);
         let block_of = |row: u64| row / matrix_rows * matrix_rows.div_ceil(high) + row % matrix_rows / high;
         let bytes = u64::from(cols.div_ceil(self.block[1])) * self.float.map_or(1, Float::bytes);
         let span = self.span.slice(block_of(rows.start) * bytes..(block_of(rows.end - 1) + 1) * bytes);

@@ -36,7 +36,8 @@ impl Float {
     }
 
     pub fn decode(self, bytes: &[u8], values: &mut Vec<f32>) {
-        let (singles, halves) = (bytes.as_chunks::<4>().0.iter(), bytes.as_chunks::<2>().0.iter());
+        let singles = bytes.as_chunks::<4>().0.iter();
+        let halves = bytes.as_chunks::<2>().0.iter();
         match self {
             Self::F32 => values.extend(singles.map(|&bytes| f32::from_le_bytes(bytes))),
             Self::F16 => values.extend(halves.map(|&bytes| f16::from_le_bytes(bytes).to_f32())),

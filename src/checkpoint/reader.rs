@@ -145,7 +145,8 @@ pub fn read_blocks_directly(
     mut offsets: impl Iterator<Item = u64>,
     bytes: usize,
 ) -> io::Result<()> {
-    let (file, mut blocks) = (open(path, Caching::Direct)?, aligned_memory(bytes)?);
+    let file = open(path, Caching::Direct)?;
+    let mut blocks = aligned_memory(bytes)?;
     offsets.try_for_each(|offset| read_at_least(&file, offset, bytes, &mut blocks[..bytes]))
 }
 

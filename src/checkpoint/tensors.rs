@@ -183,7 +183,8 @@ fn parse_header(header: &[u8], source: Source) -> Result<Vec<Tensor>> {
     }
     let source = Arc::new(source);
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
-        let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
+        let start = info.data_offsets.0 as u64;
+        let end = info.data_offsets.1 as u64;
         Tensor {
             name,
             dtype: info.dtype,

@@ -66,10 +66,11 @@ impl Matrix {
                 scales_at = tile.place(row_scales.slice(scaled(&stored_rows, 4)));
             }
             Encoding::Fp8(scales) => {
-                let ((span, row_skip), [high, wide]) =
-                    (scales.of_rows(&stored_rows, self.cols), scales.block);
+                let (span, row_skip) = scales.of_rows(&stored_rows, self.cols);
+                let [high, wide] = scales.block;
                 tile.place(self.data.slice(weights));
-                (scales_at, block_shift) = (tile.place(span), wide.ilog2());
+                scales_at = tile.place(span);
+                block_shift = wide.ilog2();
                 let scale_type = scales.float.map_or(3, |float| float as u32);
                 rectangles = [row_skip, high.ilog2(), self.cols.div_ceil(wide), scale_type];
             }

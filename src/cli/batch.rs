@@ -34,9 +34,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (start, usual) = (Instant::now(), args.answer.request()?);
+    let start = Instant::now();
+    let usual = args.answer.request()?;
     let options = Options { parallel: Some(args.parallel.into()), ..args.model.options() };
-    let (input, model) = (Input::open(&args.input)?, Model::locate(&args.model.model, &options)?);
+    let input = Input::open(&args.input)?;
+    let model = Model::locate(&args.model.model, &options)?;
     args.answer.check_against(&model)?;
     // Comparing opens both, which a pipe would not survive.
     if args.input.is_file()

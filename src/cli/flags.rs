@@ -276,7 +276,9 @@ impl AnswerFlags {
         sampling.check().map_err(|error| Failure::Usage(error.to_string()))?;
         let mut template_variables = self.chat_template_kwargs.clone().unwrap_or_default();
         template_variables.extend(self.thinking().map(|(_, name, value)| (name.to_owned(), value)));
-        let (max_tokens, stop, ignore_eos) = (self.max_tokens, self.stop.clone(), self.ignore_eos);
+        let max_tokens = self.max_tokens;
+        let stop = self.stop.clone();
+        let ignore_eos = self.ignore_eos;
         Ok(Request { max_tokens, stop, ignore_eos, sampling, template_variables, ..Request::raw("") })
     }
 

@@ -28,8 +28,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let (start, options) =
-        (Instant::now(), Options { draft: Draft::None, mtp_from: None, ..args.model.options() });
+    let start = Instant::now();
+    let options = Options { draft: Draft::None, mtp_from: None, ..args.model.options() };
     if options.context == Some(1) {
         return Err(Failure::Usage("a window needs at least two tokens; raise --context".into()));
     }
@@ -44,7 +44,8 @@ pub fn run(args: Args) -> Outcome {
         progress.clear();
         return Ok(output::print_json(&score)?);
     }
-    let (perplexity, scored) = (score.perplexity, score.scored_tokens);
+    let perplexity = score.perplexity;
+    let scored = score.scored_tokens;
     Ok(progress
         .print(&format!("perplexity {perplexity:.4} over {scored} tokens, in windows of {window}\n"))?)
 }

@@ -50,7 +50,8 @@ struct Report {
 pub fn run(args: &Args) -> Outcome {
     let options = args.model.options();
     let model = Model::locate(&args.model.model, &options)?;
-    let (source, gpu) = (Tensors::survey(&model.repository)?, output::open_gpu(&options.device_choice())?);
+    let source = Tensors::survey(&model.repository)?;
+    let gpu = output::open_gpu(&options.device_choice())?;
     let compressed = model.already_compressed(&source)?;
     let is_on_disk = compressed.as_ref().is_some_and(|tensors| !tensors.headers_only);
     let tensors = compressed.as_ref().unwrap_or(&source);

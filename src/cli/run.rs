@@ -85,14 +85,16 @@ pub fn run(args: Args) -> Outcome {
             "there is no prompt; give one after the model, or -p TEXT or -f FILE, or pipe one in".into(),
         ));
     }
-    let (start, mut request) = (Instant::now(), args.answer.request()?);
+    let start = Instant::now();
+    let mut request = args.answer.request()?;
     let options = Options { timeline: args.trace.is_some(), ..args.model.options() };
     let model = Model::locate(&args.model.model, &options)?;
     args.answer.check_against(&model)?;
     if !args.image.is_empty() || !args.video.is_empty() {
         model.check_sees()?;
     }
-    let (images, videos) = (args.image.iter(), args.video.iter());
+    let images = args.image.iter();
+    let videos = args.video.iter();
     let media = images.map(|path| Media::image_file(path)).chain(videos.map(|path| Media::video_file(path)));
     let media = media.collect::<Result<Vec<_>>>()?;
     let text = args.text(model.max_prompt_bytes())?;
@@ -131,8 +133,10 @@ pub fn run(args: Args) -> Outcome {
 fn answer(engine: &mut Engine, request: &Request, prompt: Encoded, streams: bool) -> Result<Report> {
     let mut hint =
         engine.model.tokenizer.template_reads("enable_thinking").then_some(prompt.start.is_thinking);
-    let (mut progress, start) = (Progress::new(), Instant::now());
-    let (mut printed, mut ends_line) = (Ok(()), true);
+    let mut progress = Progress::new();
+    let start = Instant::now();
+    let mut printed = Ok(());
+    let mut ends_line = true;
     let report = engine.generate_after(request, prompt, &mut |event| match event {
         Event::Text(text) => {
             progress.clear();
@@ -140,7 +144,8 @@ fn answer(engine: &mut Engine, request: &Request, prompt: Encoded, streams: bool
                 output::note("note: the model is thinking before it answers, which can take long; --no-think skips that");
             }
             if streams && printed.is_ok() {
-                (printed, ends_line) = (progress.print(text), text.ends_with('\n'));
+                printed = progress.print(text);
+                ends_line = text.ends_with('\n');
                 INTERRUPT.fetch_or(printed.is_err(), Ordering::Relaxed);
             }
         }
@@ -170,8 +175,9 @@ pub fn summary(report: &Report) -> String {
         Size(placement.disk_bytes),
     );
     if report.draft.drafted_tokens > 0 {
-        let (drafter, tokens, accepted) =
-            (report.draft.drafter, report.tokens_per_pass, 100.0 * report.acceptance_rate);
+        let drafter = report.draft.drafter;
+        let tokens = report.tokens_per_pass;
+        let accepted = 100.0 * report.acceptance_rate;
         lines += &format!(
             "\ndrafter {drafter}: {tokens:.2} tokens a pass, {accepted:.0}% of the drafted tokens accepted"
         );

@@ -82,8 +82,10 @@ pub fn run(args: &Args) -> Outcome {
     }
     #[cfg(unix)]
     take_sigterm_as_ctrl_c();
-    let (start, usual) = (Instant::now(), args.answer.request()?);
-    let (host, port) = (args.host.as_str(), args.port);
+    let start = Instant::now();
+    let usual = args.answer.request()?;
+    let host = args.host.as_str();
+    let port = args.port;
     let listening = TcpListener::bind((host, port)).and_then(|socket| Ok((socket.local_addr()?, socket)));
     let (address, socket) = listening.map_err(|cause| {
         Error::InvalidInput(format!(

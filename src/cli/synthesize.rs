@@ -33,7 +33,8 @@ pub fn run(args: &Args) -> Outcome {
     let start = Instant::now();
     let checkpoint = Synthetic::new(&args.model, args.format, args.layers.map(usize::from))?;
     checkpoint.write(&args.folder, args.seed, &Watcher { progress: true, interrupt: INTERRUPT.clone() })?;
-    let (size, seconds) = (Size(checkpoint.bytes()), start.elapsed().as_secs_f64());
+    let size = Size(checkpoint.bytes());
+    let seconds = start.elapsed().as_secs_f64();
     output::note(format_args!("wrote {size} to {} in {seconds:.1} s", args.folder.display()));
     Ok(())
 }

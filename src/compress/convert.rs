@@ -185,7 +185,8 @@ mod tests {
     #[test]
     fn every_byte_equals_bitsandbytes() {
         for (compression, name) in [(Compression::FourBit, "nf4"), (Compression::EightBit, "int8")] {
-            let (ours, theirs) = (quantized(fixture("source"), compression).unwrap(), fixture(name));
+            let ours = quantized(fixture("source"), compression).unwrap();
+            let theirs = fixture(name);
             assert_eq!(ours.len(), theirs.len());
             for (ours, theirs) in ours.iter().zip(&theirs) {
                 assert_eq!(ours, theirs);
@@ -195,7 +196,8 @@ mod tests {
 
     #[test]
     fn pieces_join_as_if_the_matrix_were_quantized_whole() {
-        let (rows, cols) = (701, 1001);
+        let rows = 701;
+        let cols = 1001;
         let mut values = Random::new(1).values(rows * cols);
         assert!(values.len() > 2 * PIECE_VALUES);
         let [four, eight] = [Compression::FourBit, Compression::EightBit]

@@ -109,7 +109,8 @@ impl CompressedCopy {
             return Ok(());
         }
         let shards = &self.recipe.shards;
-        let (index, config) = (shard::index(shards), self.recipe.config.as_ref().map(work::json_bytes));
+        let index = shard::index(shards);
+        let config = self.recipe.config.as_ref().map(work::json_bytes);
         let index = work::json_bytes(&index);
         // The index comes last, since it makes the folder a model to any other reader.
         let small_files: Vec<_> = (self.small_files.iter().map(|(name, bytes)| (name.as_str(), bytes)))
@@ -191,8 +192,8 @@ mod tests {
     #[test]
     fn looking_for_a_finished_copy_writes_nothing() {
         let model = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/qwen3");
-        let (config, source) =
-            (Config::read(&model.join("config.json")).unwrap(), Tensors::open(&model).unwrap());
+        let config = Config::read(&model.join("config.json")).unwrap();
+        let source = Tensors::open(&model).unwrap();
         let root = tempfile::tempdir().unwrap();
         let compressor = four_bit(root.path());
         let look = || compressor.finished(&model, &config, source.clone()).unwrap();

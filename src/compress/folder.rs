@@ -113,7 +113,8 @@ impl Folder {
     }
 
     fn save(&self) -> Result<()> {
-        let (next, marker) = (self.path.join(NEXT_MARKER), self.path.join(MARKER));
+        let next = self.path.join(NEXT_MARKER);
+        let marker = self.path.join(MARKER);
         remove(&next)?;
         work::write_new(&next, &work::json_bytes(&json!(self.marker)))?;
         fs::rename(&next, &marker).map_err(Error::io("write", &marker))

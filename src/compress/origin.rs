@@ -51,10 +51,12 @@ pub struct Stamp {
 pub fn stamps(folder: &Path, tensors: &Tensors) -> Result<BTreeMap<String, Stamp>> {
     let sources: BTreeMap<_, _> =
         tensors.iter().map(|one| (one.span.source.path(), &one.span.source)).collect();
-    let (mut stamps, mut reader) = (BTreeMap::new(), FileReader::default());
+    let mut stamps = BTreeMap::new();
+    let mut reader = FileReader::default();
     for (path, source) in sources {
         let Source::File { bytes, modified, .. } = **source else { continue };
-        let (length, mut sample) = (bytes.min(SAMPLE_BYTES), Vec::new());
+        let length = bytes.min(SAMPLE_BYTES);
+        let mut sample = Vec::new();
         for index in 1..=SAMPLES {
             let offset = (bytes - length) / SAMPLES * index;
             sample.extend(reader.read_all(&Span { source: source.clone(), offset, bytes: length })?);
@@ -103,7 +105,8 @@ pub fn copy_name(folder: &Path, kind: &str) -> Result<PathBuf> {
 /// Stored in markers and folder names, so it must never change. It guards against accidents only.
 pub fn digest(bytes: &[u8]) -> String {
     let step = |state: u64, word: &[u8; 8]| mix(state.wrapping_add(GOLDEN_RATIO) ^ u64::from_le_bytes(*word));
-    let ((words, rest), mut last) = (bytes.as_chunks(), [0; 8]);
+    let (words, rest) = bytes.as_chunks();
+    let mut last = [0; 8];
     last[..rest.len()].copy_from_slice(rest);
     format!("{:016x}", words.iter().chain([&last]).fold(bytes.len() as u64, step))
 }

@@ -70,7 +70,8 @@ pub fn nf4(values: &[f32], scales: &mut [f32]) -> Vec<u8> {
     let mut packed = Vec::with_capacity(values.len().div_ceil(2));
     for (block, scale) in values.chunks(BLOCK).zip(scales) {
         *scale = largest_magnitude(block);
-        let (divisor, mut scaled) = (scale.max(LEAST_SCALE), [0.0; BLOCK]);
+        let divisor = scale.max(LEAST_SCALE);
+        let mut scaled = [0.0; BLOCK];
         if block.len() == BLOCK {
             let factor = 1.0 / divisor;
             scaled.iter_mut().zip(block).for_each(|(scaled, value)| *scaled = value * factor);

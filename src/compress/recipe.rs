@@ -33,7 +33,8 @@ impl Recipe {
         with_head: bool,
     ) -> Result<Self> {
         let program = model::program_for(config, tensors)?;
-        let (head, head_name) = (program.head_weight(), head_name(config, tensors)?);
+        let head = program.head_weight();
+        let head_name = head_name(config, tensors)?;
         let carried = tensors.iter().map(|tensor| Conversion {
             name: tensor.name.clone(),
             source: tensor.clone(),

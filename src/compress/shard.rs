@@ -50,7 +50,8 @@ impl<W> Shard<W> {
     pub fn cut(weights: Vec<W>, entries_of: impl Fn(&W) -> Vec<Entry>) -> Vec<Self> {
         let bytes_of = |weight: &W| entries_of(weight).iter().map(Entry::bytes).sum::<u64>();
         let limit = (weights.iter().map(bytes_of).sum::<u64>() / SHARDS_WANTED).min(MAX_SHARD_BYTES);
-        let (mut groups, mut filled) = (Vec::<Vec<W>>::new(), 0);
+        let mut groups = Vec::<Vec<W>>::new();
+        let mut filled = 0;
         for weight in weights {
             let bytes = bytes_of(&weight);
             filled += bytes;
@@ -92,7 +93,8 @@ impl<W> Shard<W> {
         let mut sized: Vec<_> = self.entries.iter().filter(|entry| !entry.is_text).cloned().collect();
         // The format allows no gaps, so only this order aligns every tensor.
         sized.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
-        let (file, data_start) = (Mutex::new(file), 8 + self.header_bytes());
+        let file = Mutex::new(file);
+        let data_start = 8 + self.header_bytes();
         let mut writer = ShardWriter { path, file, data_start, places: BTreeMap::new(), data_bytes: 0 };
         sized.into_iter().for_each(|entry| writer.place(entry));
         Ok(writer)

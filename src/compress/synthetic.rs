@@ -116,7 +116,8 @@ impl Synthetic {
             return Err(Error::InvalidInput(format!("{} is not empty; name a new folder", folder.display())));
         }
         work::check_space(folder, self.bytes() + MIB, "make room, or write fewer --layers")?;
-        let (work, mut random) = (watcher.begin("writing", self.bytes()), Random::new(seed));
+        let work = watcher.begin("writing", self.bytes());
+        let mut random = Random::new(seed);
         for shard in &self.shards {
             let mut out = shard.create(folder)?;
             for weight in &shard.weights {
@@ -185,7 +186,8 @@ fn weights_of(program: &Program, format: SyntheticFormat) -> Vec<Weight> {
 }
 
 fn write_weight(out: &mut ShardWriter, weight: &Weight, random: &mut Random, work: &Work) -> Result<()> {
-    let (name, values) = (&weight.name, weight.shape.iter().product::<u64>());
+    let name = &weight.name;
+    let values = weight.shape.iter().product::<u64>();
     match weight.fill {
         Fill::Vector(transform) => {
             // The NF4 table's mean is not zero. Norms of both signs keep layers from amplifying that.
@@ -231,7 +233,8 @@ fn write_noise(
     shape: impl Fn(u64) -> u64 + Sync,
 ) -> Result<()> {
     (0..bytes.div_ceil(MIB)).into_par_iter().try_for_each(|piece| {
-        let (mut random, length) = (Random::new(seed ^ piece), MIB.min(bytes - piece * MIB));
+        let mut random = Random::new(seed ^ piece);
+        let length = MIB.min(bytes - piece * MIB);
         let words: Vec<u64> = (0..length.div_ceil(8)).map(|_| shape(random.bits()).to_le()).collect();
         out.write(name, piece * MIB, &bytemuck::cast_slice(&words)[..length as usize])?;
         work.advance(length)

@@ -21,7 +21,8 @@ impl Engine {
         let mut place = 0;
         while place < self.jobs.waiting.len() && self.jobs.running.len() < self.jobs.most_running {
             if self.awaits_prefix(place) {
-                (place, self.jobs.changed) = (place + 1, true);
+                place = place + 1;
+                self.jobs.changed = true;
             } else if self.make_room_for(place) {
                 let job = self.jobs.waiting.remove(place).expect("in range");
                 self.start(job);
@@ -78,8 +79,8 @@ impl Engine {
                 .map(|job| (job.sequence(), expected(job) - job.computed as u32))
                 .collect();
             let (pages, sequences) = self.executor.sequences.units_after(&growth);
-            let (pages, rows) =
-                (pages + expected(job).div_ceil(PAGE_TOKENS) - reused / PAGE_TOKENS, growth.len() as u32 + 1);
+            let pages = pages + expected(job).div_ceil(PAGE_TOKENS) - reused / PAGE_TOKENS;
+            let rows = growth.len() as u32 + 1;
             let demand = Demand { rows, logit_rows: rows, branch_rows: 0, pages, sequences: sequences + 1 };
             let is_alone = growth.is_empty()
                 && self.jobs.prefixes.iter().count() <= usize::from(reused as usize >= WORTH_SHARING);

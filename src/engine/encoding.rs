@@ -85,7 +85,8 @@ impl Model {
         let Prompt::Chat(messages) = &request.prompt else { return None };
         let longer = [&messages[..], &[Message::assistant("Yes."), Message::user("And?")]].concat();
         let encode = |messages| self.tokenizer.encode_chat(messages, &request.template_variables).ok();
-        let (now, next) = (encode(messages)?.ids, encode(&longer)?.ids);
+        let now = encode(messages)?.ids;
+        let next = encode(&longer)?.ids;
         prompt_tokens.checked_sub(now.len() - common_length(&now, &next))
     }
 

@@ -82,9 +82,11 @@ impl Engine {
         self.executor.commands.collect_timings()?;
         let now = self.executor.commands.trace.counts();
         let (start, before) = job.started.unwrap_or((end, now));
-        let (counts, first_token) = (now.since(&before), job.first_token.unwrap_or(end));
+        let counts = now.since(&before);
+        let first_token = job.first_token.unwrap_or(end);
         let per = |count: usize, whole: f64| if count == 0 { 0.0 } else { count as f64 / whole };
-        let (first_token_seconds, later) = ((first_token - start).as_secs_f64(), job.drawn.saturating_sub(1));
+        let first_token_seconds = (first_token - start).as_secs_f64();
+        let later = job.drawn.saturating_sub(1);
         let of_experts =
             |bytes: u64| (counts.expert_bytes > 0).then(|| bytes as f64 / counts.expert_bytes as f64);
         job.tokens.truncate(job.prompt_tokens);

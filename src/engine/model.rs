@@ -112,7 +112,8 @@ impl Model {
     pub fn planner(&self, tensors: &Tensors, gpu: &Gpu, options: &Options) -> Result<Planner> {
         let program = model::program_for(&self.config, tensors)?;
         model::warn_of_unread(&program, tensors);
-        let (weights, settings) = (Weights::find(&program, tensors)?, options.settings());
+        let weights = Weights::find(&program, tensors)?;
+        let settings = options.settings();
         let budget = Budget::find(gpu, &settings);
         Ok(Planner { program: Arc::new(program), weights: Arc::new(weights), settings, budget })
     }

@@ -32,7 +32,8 @@ impl Engine {
             ));
         }
         self.executor.expect_tokens(window.min(tokens.len()) as u32);
-        let (mut total, mut scored_tokens) = (0.0, 0);
+        let mut total = 0.0;
+        let mut scored_tokens = 0;
         for (index, part) in tokens.chunks(window).enumerate().filter(|(_, part)| part.len() > 1) {
             let sequence = self.executor.sequences.open();
             let scored = self.score(sequence, part, &mut |done| {
@@ -50,7 +51,8 @@ impl Engine {
     fn score(&mut self, sequence: SequenceId, tokens: &[u32], progress: &mut dyn FnMut(f32)) -> Result<f64> {
         let inputs = &tokens[..tokens.len() - 1];
         let rows = self.executor.reserve(&[(sequence, inputs.len() as u32)], inputs.len() as u32)?.logit_rows;
-        let (mut total, mut done) = (0.0, 0);
+        let mut total = 0.0;
+        let mut done = 0;
         for part in inputs.chunks(rows as usize) {
             let run = Run::new(sequence, part, Logits::All);
             let summaries =

@@ -110,7 +110,8 @@ fn whole_if_it_is<S: Serializer>(number: &f64, serializer: S) -> Result<S::Ok, S
 
 impl Placement {
     pub(crate) fn of(planner: &Planner, plan: &Plan) -> Self {
-        let (layout, program) = (&plan.layout, &planner.program);
+        let layout = &plan.layout;
+        let program = &planner.program;
         let tiles = program
             .stages
             .iter()

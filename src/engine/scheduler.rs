@@ -67,13 +67,15 @@ impl Engine {
         if let Some(&token) = prompt.ids.iter().find(|&&token| token >= vocabulary) {
             return Err(crate::executor::unknown_token(token, vocabulary.into()));
         }
-        let (id, answer) = (JobId(self.jobs.next_id), Answer::new(&self.model, request, &prompt)?);
+        let id = JobId(self.jobs.next_id);
+        let answer = Answer::new(&self.model, request, &prompt)?;
         let mut job = Job::new(id, prompt, answer);
         if self.jobs.keeps_prefixes && self.executor.planner.program.is_recurrent() {
             job.turn_snapshot = self.model.kept_by_next_turn(request, job.prompt_tokens);
         }
         self.jobs.waiting.push_back(job);
-        (self.jobs.next_id, self.jobs.changed) = (id.0 + 1, true);
+        self.jobs.next_id = id.0 + 1;
+        self.jobs.changed = true;
         Ok(id)
     }
 
@@ -147,7 +149,8 @@ impl Engine {
             .iter()
             .map(|&place| (running[place].sequence(), running[place].pending().len() as u32))
             .collect();
-        let (start, is_first) = (Instant::now(), self.executor.plan().is_none());
+        let start = Instant::now();
+        let is_first = self.executor.plan().is_none();
         let Capacity { mut rows, logit_rows, .. } = self.executor.reserve(&growth, order.len() as u32)?;
         self.load_seconds += if is_first { start.elapsed().as_secs_f64() } else { 0.0 };
         let shares = order.into_iter().zip(growth).take(logit_rows as usize).map(|(place, (_, wanted))| {
@@ -198,10 +201,12 @@ impl Engine {
             }
         })?;
 
-        let (is_alone, mut row) = (jobs.running.len() == 1, 0);
+        let is_alone = jobs.running.len() == 1;
+        let mut row = 0;
         for &(place, share) in &shares {
             let job = &mut jobs.running[place];
-            (job.computed, job.passes) = (job.computed + share, job.passes + usize::from(job.drawn > 0));
+            job.computed = job.computed + share;
+            job.passes = job.passes + usize::from(job.drawn > 0);
             job.sight.forget_before(job.computed);
             if job.snapshots().any(|length| length == job.computed) {
                 let snapshot = executor.sequences.fork(job.sequence(), job.computed as u32, true);
@@ -243,7 +248,8 @@ impl Engine {
 
     /// Takes a job out of the running. Its sequence is kept for later requests if it `is_sound`.
     fn retire(&mut self, place: usize, is_sound: bool) -> Job {
-        let (mut job, sequences) = (self.jobs.running.remove(place), &mut self.executor.sequences);
+        let mut job = self.jobs.running.remove(place);
+        let sequences = &mut self.executor.sequences;
         let sequence = job.sequence.take().expect("it was running");
         let is_recurrent = self.executor.planner.program.is_recurrent();
         // Those that wait may start as it did, but hardly with all of its answer.

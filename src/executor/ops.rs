@@ -36,7 +36,8 @@ impl Recorder<'_> {
     pub fn record(&mut self, op: &Op, chunk: &Chunk, stage: usize, memory: &[Segment]) -> Result<()> {
         let Self { plan, program, weights, workspace, vectors, .. } = *self;
         let buffer = |activation| workspace.activation(activation, chunk.index);
-        let (rows, tables) = (chunk.rows, &workspace.tables);
+        let rows = chunk.rows;
+        let tables = &workspace.tables;
         match *op {
             Op::Norm { input, output, weight, width, epsilon, combine, weight_per_group } => {
                 let groups = program.width(output) / width;
@@ -190,11 +191,14 @@ impl Recorder<'_> {
     /// Gathers the selected rows and runs the head on them.
     pub fn head(&mut self, selected: &[u32]) -> Result<()> {
         let Self { program, workspace, .. } = *self;
-        let (chunk_rows, row_bytes) = (self.plan.capacity.chunk_rows, 4 * u64::from(program.width(RESIDUAL)));
-        let (gathered, mut offset) = (workspace.activation(RESIDUAL, None), 0);
+        let chunk_rows = self.plan.capacity.chunk_rows;
+        let row_bytes = 4 * u64::from(program.width(RESIDUAL));
+        let gathered = workspace.activation(RESIDUAL, None);
+        let mut offset = 0;
         for run in selected.chunk_by(|&a, &b| a + 1 == b && b % chunk_rows != 0) {
             let source = workspace.activation(RESIDUAL, Some((run[0] / chunk_rows) as usize));
-            let (start, bytes) = (u64::from(run[0] % chunk_rows) * row_bytes, run.len() as u64 * row_bytes);
+            let start = u64::from(run[0] % chunk_rows) * row_bytes;
+            let bytes = run.len() as u64 * row_bytes;
             self.commands.copy(source, start..start + bytes, gathered, offset);
             offset += bytes;
         }

@@ -29,7 +29,8 @@ impl Executor {
         else {
             unreachable!("work follows a reservation")
         };
-        let (program, weights) = (&*self.planner.program, &*self.planner.weights);
+        let program = &*self.planner.program;
+        let weights = &*self.planner.weights;
         let recorder = Recorder {
             commands: &mut self.commands,
             streamer,
@@ -54,7 +55,8 @@ impl Executor {
     /// Runs rows for which [`Self::reserve`] made room, and summarizes the logits that they asked
     /// for. `progress` hears what share is done. After an error their recurrent state is unusable.
     pub fn pass(&mut self, runs: &[Run], progress: &mut dyn FnMut(f32)) -> Result<Vec<Summary>> {
-        let (start, program) = (Instant::now(), self.planner.program.clone());
+        let start = Instant::now();
+        let program = self.planner.program.clone();
         let moves = self.sequences.take_moves();
         self.carry_out(&moves);
         let chunk_rows = self.parts().0.plan.capacity.chunk_rows;
@@ -108,14 +110,15 @@ impl Executor {
 
     fn load_inputs(&mut self, runs: &[Run], chunk_rows: u32) -> Result<()> {
         let rows = runs.iter().flat_map(|run| {
-            let (width, start) =
-                (run.hidden.len() / run.tokens.len(), self.sequences.get(run.sequence).length);
+            let width = run.hidden.len() / run.tokens.len();
+            let start = self.sequences.get(run.sequence).length;
             run.tokens.iter().enumerate().map(move |(row, &token)| {
                 let given = run.overlay.and_then(|overlay| overlay.embedding(start + row as u32));
                 (token, given, &run.hidden[row * width..][..width])
             })
         });
-        let (input, pixels) = (self.planner.program.input, self.planner.program.pixels);
+        let input = self.planner.program.input;
+        let pixels = self.planner.program.pixels;
         for (chunk, rows) in Vec::from_iter(rows).chunks(chunk_rows as usize).enumerate() {
             let mut values = [Vec::new(), Vec::new()];
             for &(token, given, hidden) in rows {
@@ -142,7 +145,8 @@ impl Executor {
     /// Makes a path through the branch, from its root, part of the sequence, and drops the rest.
     /// That needs no weights: keys and values move up, and recurrent layers replay their inputs.
     pub fn accept(&mut self, id: SequenceId, path: &[u32]) -> Result<()> {
-        let (sequence, program) = (self.sequences.get(id), self.planner.program.clone());
+        let sequence = self.sequences.get(id);
+        let program = self.planner.program.clone();
         let slot = |index| sequence.slot(sequence.length + index);
         let displaced = (0..).zip(path).filter(|&(place, &node)| place != node);
         let moves: Vec<_> = displaced
@@ -173,7 +177,8 @@ impl Executor {
         items: Range<u64>,
     ) -> Result<Vec<T>> {
         let (recorder, _, courier) = self.parts();
-        let (source, mut values) = (buffer(&recorder), vec![T::zeroed(); (items.end - items.start) as usize]);
+        let source = buffer(&recorder);
+        let mut values = vec![T::zeroed(); (items.end - items.start) as usize];
         courier.read(
             recorder.commands,
             source,
@@ -203,10 +208,12 @@ impl Executor {
 
     /// These rows of the last pass, of an activation that is kept.
     pub fn kept_rows(&mut self, activation: ActivationId, rows: Range<u32>) -> Result<Vec<f32>> {
-        let (chunk_rows, mut all) = (self.parts().0.plan.capacity.chunk_rows, Vec::new());
+        let chunk_rows = self.parts().0.plan.capacity.chunk_rows;
+        let mut all = Vec::new();
         let width = u64::from(self.planner.program.width(activation));
         for run in Vec::from_iter(rows).chunk_by(|_, next| next % chunk_rows != 0) {
-            let (chunk, first) = ((run[0] / chunk_rows) as usize, u64::from(run[0] % chunk_rows));
+            let chunk = (run[0] / chunk_rows) as usize;
+            let first = u64::from(run[0] % chunk_rows);
             let values = first * width..(first + run.len() as u64) * width;
             all.extend(
                 self.read::<f32>(|parts| parts.workspace.activation(activation, Some(chunk)), values)?,

@@ -202,13 +202,15 @@ impl Planner {
     }
 
     fn minimum_with(&self, demand: Demand, cut: &Cut) -> u64 {
-        let (parcels, (expert_parcel, all_experts)) = (&*cut.dense, cut.expert_bytes());
+        let parcels = &*cut.dense;
+        let (expert_parcel, all_experts) = cut.expert_bytes();
         let fixed = self.scratch_bytes(parcels, self.capacity(demand, MIN_ROWS, MIN_ROWS));
         let resident =
             cache_bytes(&self.stores(demand, true)).0 + parcels.total_bytes() + parcels.largest_bytes();
         let slots = self.holds(parcels, false).1;
         let streamed = cache_bytes(&self.stores(demand, false)).0 + (slots + 1) * parcels.largest_bytes();
-        let (all_resident, expert_transit) = (resident + all_experts + expert_parcel, 2 * expert_parcel);
+        let all_resident = resident + all_experts + expert_parcel;
+        let expert_transit = 2 * expert_parcel;
         fixed
             + match self.settings.mode {
                 Mode::Auto => all_resident.min(resident.min(streamed) + expert_transit),
@@ -226,7 +228,8 @@ impl Planner {
     /// few in transit are memory that resident weights cannot have: under a tenth of it, unless the
     /// budget is tiny. The budget decides only the order, so that all budgets have the same minimum.
     fn parcel_limits(&self) -> impl Iterator<Item = u64> {
-        let (budget, stored_bytes) = (self.budget.vram_bytes, self.stored_bytes());
+        let budget = self.budget.vram_bytes;
+        let stored_bytes = self.stored_bytes();
         let rows =
             [&self.weights.matrices, &self.weights.experts].map(|matrices| Parcels::smallest_limit(matrices));
         let smallest = rows.into_iter().fold((stored_bytes / 8192).max(4 * KIB), u64::max);
@@ -309,12 +312,14 @@ impl Planner {
     }
 
     fn fit(&self, demand: Demand, cut: &Cut, capacity: Capacity) -> Option<Plan> {
-        let (parcels, (expert_parcel, all_experts)) = (&cut.dense, cut.expert_bytes());
+        let parcels = &cut.dense;
+        let (expert_parcel, all_experts) = cut.expert_bytes();
         let Settings { mode, layers_per_batch, no_prefetch, .. } = self.settings;
         if Parts::sizes(&self.program, capacity).largest_bytes() > self.budget.max_binding_bytes {
             return None;
         }
-        let (scratch_bytes, parcel_bytes) = (self.scratch_bytes(parcels, capacity), parcels.largest_bytes());
+        let scratch_bytes = self.scratch_bytes(parcels, capacity);
+        let parcel_bytes = parcels.largest_bytes();
         let mut left = self.budget.vram_bytes.checked_sub(scratch_bytes + parcel_bytes + expert_parcel)?;
         let is_chunked = capacity.rows > capacity.chunk_rows;
         let (holds, mut slots) = self.holds(parcels, is_chunked);
@@ -331,12 +336,14 @@ impl Planner {
         let all_resident = mode != Mode::Stream && left >= dense_bytes;
         let mut lookahead = 1;
         if all_resident {
-            (slots, left) = (0, left - parcels.total_bytes());
+            slots = 0;
+            left = left - parcels.total_bytes();
         } else {
             let least_cache = cache_bytes(&self.stores(demand, false)).0;
             left = left.checked_sub(slots * parcel_bytes).filter(|&left| left >= least_cache)?;
             if !no_prefetch && left >= least_cache + parcel_bytes {
-                (lookahead, left) = (2, left - parcel_bytes);
+                lookahead = 2;
+                left = left - parcel_bytes;
             }
             spill(&mut stores, left);
         }
@@ -350,7 +357,8 @@ impl Planner {
             let affordable = (self.budget.vram_bytes / 16).checked_div(expert_parcel).unwrap_or(0);
             let wanted = chosen.min(affordable).max(LOOKAHEAD);
             let more = (wanted - 1).min(left.checked_div(expert_parcel).unwrap_or(0));
-            (expert_lookahead, left) = (1 + more, left - more * expert_parcel);
+            expert_lookahead = 1 + more;
+            left = left - more * expert_parcel;
             let wanted = match layers_per_batch {
                 // These landings serve only the first pass, and experts can use the room.
                 _ if all_resident && !experts_resident => 2,
@@ -359,7 +367,8 @@ impl Planner {
                 None => LOOKAHEAD,
             };
             let more = (wanted - lookahead).min(left / parcel_bytes);
-            (lookahead, left) = (lookahead + more, left - more * parcel_bytes);
+            lookahead = lookahead + more;
+            left = left - more * parcel_bytes;
         }
 
         let mut spare = if mode == Mode::Stream { 0 } else { left };
@@ -386,7 +395,8 @@ impl Planner {
         for (layout, room) in &mut layouts {
             layout.homes = place(&layout.parcels, *room, ram_bytes);
             let taken = layout.memory_in(Home::Ram);
-            (ram_bytes, spare_host_bytes) = (ram_bytes - taken, spare_host_bytes - taken);
+            ram_bytes = ram_bytes - taken;
+            spare_host_bytes = spare_host_bytes - taken;
         }
         let mut layouts = layouts.into_iter().map(|(layout, _)| layout);
         Some(Plan {

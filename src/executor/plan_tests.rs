@@ -32,7 +32,8 @@ fn imagine(program: &Program, format: Format) -> Tensors {
     for (weight, format) in
         plain.map(|w| (w, Format::Bf16)).chain(linears.iter().chain(&program.experts).map(|w| (w, format)))
     {
-        let (name, shape) = (&weight.name, Vec::from_iter(weight.stored_shape.iter().map(|&n| u64::from(n))));
+        let name = &weight.name;
+        let shape = Vec::from_iter(weight.stored_shape.iter().map(|&n| u64::from(n)));
         let count: u64 = shape.iter().product();
         match format {
             Format::F32 => add(name.clone(), Dtype::F32, &shape),
@@ -130,7 +131,8 @@ fn seeded(random: &mut Random) -> (Planner, Demand) {
     };
     planner.budget.dedicated_bytes = if random.below(2) == 0 { 0 } else { u64::MAX };
     planner.budget.max_binding_bytes = pick(random, &[256 * KIB, 128 * MIB]);
-    let (rows, sequences) = (pick(random, &[32, 64, 256, 768, 2048]), pick(random, &[1, 1, 5]));
+    let rows = pick(random, &[32, 64, 256, 768, 2048]);
+    let sequences = pick(random, &[1, 1, 5]);
     let logit_rows = pick(random, &[1, 1, 8, 512]);
     (planner, Demand { logit_rows, sequences, ..demand(rows, rows + random.below(500)) })
 }
@@ -143,7 +145,8 @@ fn check_tiles(planner: &Planner, plan: &Plan) {
         let mut row = 0;
         for tile in parcels.tiles_of(MatrixId(index)) {
             assert!(tile.layout.rows.start == row && !tile.layout.rows.is_empty(), "tiles follow on");
-            (row, tiles) = (tile.layout.rows.end, tiles + 1);
+            row = tile.layout.rows.end;
+            tiles = tiles + 1;
         }
         assert_eq!(row, matrix.rows, "tiles cover the matrix");
     }
@@ -168,7 +171,8 @@ fn bytes_at(plan: &Plan, home: Home) -> u64 {
 
 fn check_budgets(planner: &Planner, plan: &Plan) {
     let Planner { budget, settings, .. } = planner;
-    let (resident, in_ram) = (bytes_at(plan, Home::Vram), bytes_at(plan, Home::Ram));
+    let resident = bytes_at(plan, Home::Vram);
+    let in_ram = bytes_at(plan, Home::Ram);
     assert_eq!(plan.vram_bytes, resident + plan.transit_bytes() + plan.scratch_bytes + plan.cache_bytes);
     assert!(plan.vram_bytes <= budget.vram_bytes, "within VRAM");
     assert!(in_ram <= settings.ram_bytes.unwrap_or(u64::MAX), "within the RAM cap");

@@ -179,7 +179,8 @@ impl Executor {
     pub(super) fn adopt(&mut self, plan: Plan) -> Result<()> {
         self.plan = None;
         self.free_for(&plan)?;
-        let (gpu, weights) = (self.commands.gpu.clone(), &self.planner.weights);
+        let gpu = self.commands.gpu.clone();
+        let weights = &self.planner.weights;
         let commands = &mut self.commands;
         let courier = match &mut self.courier {
             Some(courier) => courier,

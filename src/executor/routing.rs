@@ -33,7 +33,8 @@ impl Recorder<'_> {
         let table = Vec::from_iter(routes.iter().flat_map(|route| [route.row, route.weight.to_bits()]));
         courier.write(self.commands, &self.workspace.routes, 0, bytemuck::cast_slice(&table))?;
 
-        let (chunk_rows, mut first) = (self.plan.capacity.chunk_rows as usize, 0);
+        let chunk_rows = self.plan.capacity.chunk_rows as usize;
+        let mut first = 0;
         for visits in by_expert() {
             let is_held = visits.len() > chunk_rows;
             if is_held {

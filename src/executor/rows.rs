@@ -74,18 +74,23 @@ pub struct Rows {
 impl Rows {
     /// Also adds the rows to their sequences.
     pub fn describe(program: &Program, sequences: &mut Sequences, runs: &[Run], chunk_rows: u32) -> Self {
-        let (mut described, mut rows, mut first_node) = (Self::default(), Vec::new(), None);
+        let mut described = Self::default();
+        let mut rows = Vec::new();
+        let mut first_node = None;
         let mut positions = Vec::new();
         for run in runs {
-            let (before, count) = (sequences.get(run.sequence), run.tokens.len() as u32);
-            let (start, node) = (before.length, before.branch.len() as u32);
+            let before = sequences.get(run.sequence);
+            let count = run.tokens.len() as u32;
+            let start = before.length;
+            let node = before.branch.len() as u32;
             match run.parents {
                 Some(parents) => sequences.branch(run.sequence, parents),
                 None => sequences.grow(run.sequence, count),
             }
             first_node = run.parents.map(|_| node);
-            let (sequence, pages_at, first_row) =
-                (sequences.get(run.sequence), described.tables.len() as u32, rows.len() as u32);
+            let sequence = sequences.get(run.sequence);
+            let pages_at = described.tables.len() as u32;
+            let first_row = rows.len() as u32;
             described.tables.extend(&sequence.pages);
             rows.extend((0..count).map(|row| {
                 let (index, position, trunk, mask) = match first_node {
@@ -136,7 +141,8 @@ impl Rows {
         positions: &[[u32; 3]],
         first_node: Option<u32>,
     ) {
-        let (tables, index) = (&mut self.tables, Some(self.chunks.len()));
+        let tables = &mut self.tables;
+        let index = Some(self.chunks.len());
         let mut chunk = Chunk {
             index,
             rows: rows.len() as u32,
@@ -181,7 +187,8 @@ fn leaf_chains(rows: &[(SequenceId, Row)]) -> Vec<Chain> {
     let masks: Vec<u128> = rows.iter().map(|(_, row)| bytemuck::cast(row.branch)).collect();
     let leaves =
         masks.iter().filter(|&&mask| masks.iter().all(|&other| other == mask || other & mask != mask));
-    let (unit, fresh) = (rows[0].0.0, rows[0].1.trunk == 0);
+    let unit = rows[0].0.0;
+    let fresh = rows[0].1.trunk == 0;
     leaves
         .map(|mask| Chain {
             unit,

@@ -99,7 +99,8 @@ impl Sequences {
     pub fn fork(&mut self, source: SequenceId, length: u32, is_recurrent: bool) -> SequenceId {
         assert!(length == self.get(source).length || (length < self.get(source).length && !is_recurrent));
         let id = self.open();
-        let (whole, count) = ((length / PAGE_TOKENS) as usize, length % PAGE_TOKENS);
+        let whole = (length / PAGE_TOKENS) as usize;
+        let count = length % PAGE_TOKENS;
         let original = &self.sequences[source.0 as usize].pages;
         let mut pages: Vec<u32> = original[..whole].iter().map(|&page| self.pages.share(page)).collect();
         if count > 0 {
@@ -202,7 +203,8 @@ mod tests {
     #[test]
     fn freed_pages_are_used_again_before_the_cache_grows() {
         let mut sequences = Sequences::default();
-        let (first, second) = (sequences.open(), sequences.open());
+        let first = sequences.open();
+        let second = sequences.open();
         sequences.grow(first, 2 * PAGE_TOKENS);
         sequences.grow(second, 1);
         sequences.close(first);

@@ -85,7 +85,8 @@ impl Buffers {
         units: &[u32],
         content: &mut Vec<u8>,
     ) -> Result<()> {
-        let (unit_bytes, per_buffer) = (self.extent.unit_bytes() as usize, self.extent.units_per_buffer);
+        let unit_bytes = self.extent.unit_bytes() as usize;
+        let per_buffer = self.extent.units_per_buffer;
         for run in units.chunk_by(|&a, &b| a + 1 == b && b % per_buffer != 0) {
             let range = run[0] as usize * unit_bytes..(run[0] as usize + run.len()) * unit_bytes;
             content.resize(content.len().max(range.end), 0);
@@ -212,7 +213,8 @@ impl<'a> Memories<'a> {
                         let size = buffers.buffer_bytes() as u64;
                         let place = |at: u64| (&buffers.buffers[(at / size) as usize], at % size);
                         for done in (0..bytes).step_by(bounce.bytes() as usize) {
-                            let ((source, start), (target, offset)) = (place(from + done), place(to + done));
+                            let (source, start) = place(from + done);
+                            let (target, offset) = place(to + done);
                             let piece = bounce.bytes().min(bytes - done);
                             commands.copy(source, start..start + piece, bounce, 0);
                             commands.copy(bounce, 0..piece, target, offset);

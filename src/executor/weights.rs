@@ -39,9 +39,10 @@ pub struct Weights {
 impl Weights {
     pub fn find(program: &Program, tensors: &Tensors) -> Result<Self> {
         let embedding = HostRows::find(tensors, &program.embedding)?;
-        let (matrices, experts) =
-            (find_matrices(&program.matrices, tensors)?, find_matrices(&program.experts, tensors)?);
-        let (mut vectors, mut at) = (Vec::new(), 0);
+        let matrices = find_matrices(&program.matrices, tensors)?;
+        let experts = find_matrices(&program.experts, tensors)?;
+        let mut vectors = Vec::new();
+        let mut at = 0;
         for (weight, transform) in &program.vectors {
             let rows = HostRows::find(tensors, weight)?;
             let values = rows.values() as u32;
@@ -60,7 +61,8 @@ impl Weights {
     }
 
     pub fn read_vector(&self, vector: VectorId, files: &mut FileReader) -> Result<Vec<f32>> {
-        let ((rows, transform, _), mut values) = (&self.vectors[vector.0], Vec::new());
+        let (rows, transform, _) = &self.vectors[vector.0];
+        let mut values = Vec::new();
         rows.float.decode(&files.read_all(&rows.span)?, &mut values);
         Ok(values.into_iter().map(|value| transform.apply(value)).collect())
     }

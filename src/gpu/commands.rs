@@ -267,7 +267,8 @@ impl Commands {
         self.gpu.check()?;
         let index = index.ok_or_else(|| Error::Device("it refused a submission".into()))?;
         self.submitted.0 += 1;
-        let (completed, number) = (self.completed.clone(), self.submitted.0);
+        let completed = self.completed.clone();
+        let number = self.submitted.0;
         self.gpu.queue.on_submitted_work_done(move || _ = completed.fetch_max(number, Ordering::Relaxed));
         self.in_flight.push_back((self.submitted, index, work));
         self.trace.count(|counts| counts.submissions += 1);

@@ -83,7 +83,8 @@ mod tests {
 
     #[test]
     fn a_panic_in_wgpu_becomes_the_fault() {
-        let (health, cause) = (Health::default(), String::from("Parent device is lost"));
+        let health = Health::default();
+        let cause = String::from("Parent device is lost");
         assert_eq!(health.absorb_panic(|| 1), Some(1));
         assert!(health.check().is_ok());
         let outcome = health.absorb_panic(|| panic!("Error in Device::poll\n\nCaused by:\n  {cause}\n"));

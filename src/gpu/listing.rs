@@ -44,7 +44,8 @@ pub fn describe_cards() -> Vec<CardDescription> {
             .collect(),
     };
     let cards = cards().into_iter().enumerate().map(|(index, card)| {
-        let (info, memory) = (card.adapters[0].get_info(), card.adapters.iter().find_map(heaps::query));
+        let info = card.adapters[0].get_info();
+        let memory = card.adapters.iter().find_map(heaps::query);
         CardDescription {
             index,
             kind: CardKind::of(&info),

@@ -54,7 +54,8 @@ fn rows_together(shape: &AttentionShape, tiled: bool) -> u32 {
 }
 
 pub(super) fn variant(shape: &AttentionShape, tiled: bool) -> Variant {
-    let (rows, heads) = (rows_together(shape, tiled), heads_together(shape));
+    let rows = rows_together(shape, tiled);
+    let heads = heads_together(shape);
     Variant::new("attention.wgsl", &[("ROWS", rows), ("HEADS", heads), ("QUADS", shape.head_width / 4)])
 }
 
@@ -68,7 +69,8 @@ impl RowTable {
         tables.extend_from_slice(bytemuck::cast_slice(rows));
         let runs = || rows.chunk_by(|a, b| a.pages_at == b.pages_at);
         let block_rows = rows_together(shape, runs().count() * 2 <= rows.len());
-        let (blocks_at, mut first) = (tables.len() as u32, 0);
+        let blocks_at = tables.len() as u32;
+        let mut first = 0;
         for block in runs().flat_map(|run| run.chunks(block_rows as usize)) {
             let lowest = block.iter().map(|row| row.position).min().unwrap_or(0);
             tables.extend([
@@ -150,7 +152,8 @@ impl Attention<'_> {
         let affordable = (commands.gpu.capabilities.work_limit() / key_work / u64::from(splits))
             .min(MAX_SPLIT_KEYS.into());
         let split_keys = keys_end.div_ceil(splits).min(affordable.max(1) as u32).next_multiple_of(64);
-        let (window, scale) = (window.unwrap_or(1 << 30), f32::to_bits(1.0 / (head_width as f32).sqrt()));
+        let window = window.unwrap_or(1 << 30);
+        let scale = f32::to_bits(1.0 / (head_width as f32).sqrt());
         let mut resume = 0;
         for first_key in (0..keys_end).step_by((split_keys * splits) as usize) {
             for segment in self.cache {

@@ -48,7 +48,8 @@ pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
                 Method::Vector { rows, tokens, .. } => Some(rows * tokens * method.group(format)),
                 _ => None,
             };
-            let (name, is_default) = (format!("{} {method}", format.name()), defaults.contains(&method));
+            let name = format!("{} {method}", format.name());
+            let is_default = defaults.contains(&method);
             entries.push(Entry {
                 name: name.clone(),
                 variant: method.variant(capabilities, format, 4096),

@@ -49,7 +49,8 @@ impl Product<'_> {
         parameters[..16].copy_from_slice(&layout.header);
         for first in (0..rows).step_by(step as usize) {
             let count = step.min(rows - first);
-            let (bias_at, combine) = (self.bias_at.unwrap_or(u32::MAX), self.combine as u32);
+            let bias_at = self.bias_at.unwrap_or(u32::MAX);
+            let combine = self.combine as u32;
             let own =
                 [first, first + count, self.tokens, self.output_width, layout.rows.start, bias_at, combine];
             parameters[16..].copy_from_slice(&own);
@@ -73,7 +74,8 @@ impl Product<'_> {
 
 /// Expands a tile of at most 65,535 rows into single-precision rows at the start of `output`.
 pub fn dequantize(commands: &mut Commands, tile: DeviceTile, output: &Buffer) -> Result<()> {
-    let (rows, cols) = (tile.layout.rows.end - tile.layout.rows.start, tile.layout.cols);
+    let rows = tile.layout.rows.end - tile.layout.rows.start;
+    let cols = tile.layout.cols;
     commands.dispatch(Dispatch {
         variant: &Variant::new("dequantize.wgsl", &decoder(tile.layout.format, Lookup::Table, false)),
         parameters: &tile.layout.header,

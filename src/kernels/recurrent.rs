@@ -66,7 +66,8 @@ impl DeltaNet<'_> {
     pub fn record(&self, commands: &mut Commands) -> Result<()> {
         let shape = self.shape;
         let ChainTable { chains_at, chains, steps } = *self.chains;
-        let (tables, vectors) = (self.tables.read(), self.vectors.read());
+        let tables = self.tables.read();
+        let vectors = self.vectors.read();
         for segment in self.state {
             let common = [chains_at, segment.first_unit, segment.units, shape.state_words()];
             let state = segment.buffer.write();
@@ -84,7 +85,8 @@ impl DeltaNet<'_> {
                 self.decay_rate_at,
                 self.decay_bias_at,
             ];
-            let (decay, strength) = (self.decay.read(), self.strength.read());
+            let decay = self.decay.read();
+            let strength = self.strength.read();
             commands.dispatch(Dispatch {
                 variant: &Variant::new("delta_rule.wgsl", &[("KEY_QUADS", shape.key_width / 4)]),
                 parameters: &[&common[..], &own].concat(),

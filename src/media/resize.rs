@@ -4,7 +4,8 @@
 use image::{Rgb, RgbImage};
 
 pub fn resize(picture: &RgbImage, [width, height]: [u32; 2]) -> RgbImage {
-    let (across, down) = (taps(picture.width(), width), taps(picture.height(), height));
+    let across = taps(picture.width(), width);
+    let down = taps(picture.height(), height);
     let narrow =
         RgbImage::from_fn(width, picture.height(), |x, y| blend(&across[x as usize], |x| picture[(x, y)]));
     RgbImage::from_fn(width, height, |x, y| blend(&down[y as usize], |y| narrow[(x, y)]))

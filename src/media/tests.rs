@@ -63,8 +63,8 @@ fn videos_of_any_name_container_and_rate_give_the_frames_asked_for() {
         ("c.avi", "25/2", 12.5),
         ("d.mpg", "25", 25.0),
     ] {
-        let (made, path) =
-            (folder.path().join(format!("made.{}", &name[name.len() - 3..])), folder.path().join(name));
+        let made = folder.path().join(format!("made.{}", &name[name.len() - 3..]));
+        let path = folder.path().join(name);
         let source = format!("color=size=32x16:rate={rate},format=gray,geq=lum=N*4");
         let options = [
             "-v",
@@ -83,7 +83,8 @@ fn videos_of_any_name_container_and_rate_give_the_frames_asked_for() {
         assert!(Command::new("ffmpeg").args(options).arg(&made).status().unwrap().success());
         std::fs::rename(made, &path).unwrap();
 
-        let (video, mut shades) = (Video::open(&path).unwrap(), Vec::new());
+        let video = Video::open(&path).unwrap();
+        let mut shades = Vec::new();
         assert!(video.frames == 60 && (video.frames_per_second - expected).abs() < 1e-9, "{name}");
         let mut take = |frame: RgbImage| shades.push((f32::from(frame[(31, 15)][1]) / 4.0).round());
         video.decode(&[0, 1, 30, 59], |frame| Ok(frame).map(&mut take)).unwrap();

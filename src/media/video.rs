@@ -36,7 +36,8 @@ impl Video {
         let mut input = OsString::from("file:");
         input.push(std::path::absolute(path).map_err(Error::io("read", path))?);
         let mut video = Self { name, input, frames: 0, frames_per_second: 0.0 };
-        let (mut tick, mut packets) = (0.0, Vec::new());
+        let mut tick = 0.0;
+        let mut packets = Vec::new();
         video.run(&["-c", "copy", "-f", "framecrc"], |listing| {
             for line in listing.lines().map_while(Result::ok) {
                 match line.strip_prefix("#tb 0: ").and_then(|base| base.split_once('/')) {

@@ -31,7 +31,8 @@ impl Linear {
 
     /// The projections that this layer stacks, with so many rows each.
     pub fn split<const N: usize>(&self, rows: [u32; N]) -> [Self; N] {
-        let (total, mut end) = (rows.iter().sum(), 0);
+        let total = rows.iter().sum();
+        let mut end = 0;
         rows.map(|rows| {
             end += rows;
             Self { part: Some((end - rows..end, total)), ..self.clone() }
@@ -134,10 +135,12 @@ impl Attention {
     /// Gives the heads' outputs, before their projection.
     pub fn apply(&self, b: &mut Builder, input: ActivationId) -> ActivationId {
         let shape @ AttentionShape { heads, kv_heads, head_width, .. } = self.shape;
-        let (query_width, key_width) = (heads * head_width, kv_heads * head_width);
+        let query_width = heads * head_width;
+        let key_width = kv_heads * head_width;
         let [query, key, value] = &self.projections;
         let projected = query.apply(b, input, "queries", query_width * (1 + u32::from(self.gated)));
-        let (mut queries, mut keys) = (projected, key.apply(b, input, "keys", key_width));
+        let mut queries = projected;
+        let mut keys = key.apply(b, input, "keys", key_width);
         let values = value.apply(b, input, "values", key_width);
         if let Some((norm, module)) = &self.head_norm {
             let normed =

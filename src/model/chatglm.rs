@@ -23,7 +23,8 @@ pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
         return Err(config
             .unsupported("`multi_query_attention` is off, which interleaves the fused projection".into()));
     }
-    let (heads, kv_heads) = (config.size("num_attention_heads")?, config.size("multi_query_group_num")?);
+    let heads = config.size("num_attention_heads")?;
+    let kv_heads = config.size("multi_query_group_num")?;
     let shape = AttentionShape { heads, kv_heads, head_width: config.size("kv_channels")?, window: None };
     blocks::check_heads(config, heads, kv_heads, shape.head_width)?;
 

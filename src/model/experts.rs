@@ -28,7 +28,8 @@ impl Experts {
     pub fn read(config: &Config, width_field: &str, renormalize: bool) -> Result<Self> {
         let is_renamed = config.fields.contains_key("num_local_experts");
         let count = config.size(if is_renamed { "num_local_experts" } else { "num_experts" })?;
-        let (chosen, width) = (config.size("num_experts_per_tok")?, config.size(width_field)?);
+        let chosen = config.size("num_experts_per_tok")?;
+        let width = config.size(width_field)?;
         let layers = blocks::layer_count(config, "num_hidden_layers")? as u64;
         let rows = u64::from(count) * u64::from((2 * width).max(config.size("hidden_size")?));
         if chosen > count || u64::from(count) * layers > MAX_EXPERTS || rows > u32::MAX.into() {
@@ -43,7 +44,8 @@ impl Experts {
         let is_original = self.has_mixtral_names && !has(&format!("{layer}.mlp.gate.weight"));
         let module = format!("{layer}.{}", if is_original { "block_sparse_moe" } else { "mlp" });
         let hidden = b.hidden();
-        let (input, scores) = (b.kept("routed", hidden), b.kept("scores", self.count));
+        let input = b.kept("routed", hidden);
+        let scores = b.kept("scores", self.count);
         let norm_module = format!("{layer}.post_attention_layernorm");
         norm.onto(b, &norm_module, hidden, RESIDUAL, input, Combine::Replace);
         let sensitive = |name, rows| Weight {
@@ -55,7 +57,8 @@ impl Experts {
         if let Some(width) = self.shared_width {
             let linear = |name| Linear::new(format!("{module}.shared_expert.{name}_proj"), false);
             let inner = blocks::gated_mlp(b, input, &[linear("gate"), linear("up")], width);
-            let (output, gate) = (linear("down").apply(b, inner, "expert", hidden), b.activation("gate", 1));
+            let output = linear("down").apply(b, inner, "expert", hidden);
+            let gate = b.activation("gate", 1);
             b.linear(input, sensitive("shared_expert_gate", 1), None, gate, Combine::Replace);
             b.push(Op::AddGated { input: output, gate, output: RESIDUAL });
         }

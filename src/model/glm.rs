@@ -25,7 +25,8 @@ fn program(config: &Config, has: HasTensor, normalizes_outputs: bool) -> Result<
     let shape = blocks::attention_shape(config, Some(128))?;
     let (rope, context) = rope::read(config, shape.head_width, Some(0.5), 131_072)?;
     let norm = Norm::read(config, "rms_norm_eps", 1.5625e-7)?;
-    let (hidden, inner_width) = (config.size("hidden_size")?, config.size("intermediate_size")?);
+    let hidden = config.size("hidden_size")?;
+    let inner_width = config.size("intermediate_size")?;
     let biased = config.flag("attention_bias", true)?;
 
     let mut b = blocks::begin("model.embed_tokens", config.size("vocab_size")?, hidden);

@@ -28,7 +28,8 @@ struct Switches {
 }
 
 pub fn llama(config: &Config, has: HasTensor) -> Result<Program> {
-    let (bias, mlp_bias) = (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
+    let bias = config.flag("attention_bias", false)?;
+    let mlp_bias = config.flag("mlp_bias", false)?;
     config.only("rope_interleaved", &[false.into()])?;
     let switches = Switches {
         input_bias: bias,
@@ -56,7 +57,8 @@ pub fn mixtral(config: &Config, has: HasTensor) -> Result<Program> {
     let layers = blocks::layer_count(&config, "num_hidden_layers")?;
     let mut experts = Experts::read(&config, "intermediate_size", true)?;
     experts.has_mixtral_names = true;
-    let (windows, experts) = (vec![window(&config)?; layers], vec![Some(experts); layers]);
+    let windows = vec![window(&config)?; layers];
+    let experts = vec![Some(experts); layers];
     program(&config, has, &Switches { windows, experts, default_context: 131_072, ..Switches::default() })
 }
 

@@ -32,10 +32,8 @@ impl<'a> Parts<'a> {
         config.only("attn_output_gate", &[true.into()])?;
         config.only("output_gate_type", &["swish".into(), "silu".into()])?;
         let plain_norm = Norm::read(&config, "rms_norm_eps", 1e-6)?;
-        let (shape, norm) = (
-            blocks::attention_shape(&config, Some(256))?,
-            Norm { transform: Transform::PlusOne, ..plain_norm },
-        );
+        let shape = blocks::attention_shape(&config, Some(256))?;
+        let norm = Norm { transform: Transform::PlusOne, ..plain_norm };
         let mut experts = None;
         if whole.require::<String>("model_type")?.contains("moe") {
             let routed = experts.insert(Experts::read(&config, "moe_intermediate_size", true)?);
@@ -55,7 +53,8 @@ impl<'a> Parts<'a> {
                 self.plain_norm,
             );
         } else {
-            let (module, biased) = (format!("{layer}.self_attn"), self.config.flag("attention_bias", false)?);
+            let module = format!("{layer}.self_attn");
+            let biased = self.config.flag("attention_bias", false)?;
             let attention = Attention {
                 head_norm: Some((self.norm, module.clone())),
                 gated: true,
@@ -105,9 +104,10 @@ pub fn mtp_program(whole: &Config, model: &Program, head_rows: u32, has: HasTens
     let parts = Parts::read(whole, has)?;
     parts.config.only("mtp_use_dedicated_embeddings", &[false.into()])?;
     let mut b = Builder::new(model.embedding.clone());
-    let (width, Norm { epsilon, transform }) = (b.hidden(), parts.norm);
-    let (input, output) =
-        (b.activation("embedding and hidden", 2 * width), b.activation("both normed", 2 * width));
+    let width = b.hidden();
+    let Norm { epsilon, transform } = parts.norm;
+    let input = b.activation("embedding and hidden", 2 * width);
+    let output = b.activation("both normed", 2 * width);
     let [weight, _] = ["embedding", "hidden"]
         .map(|part| b.vector(Weight::whole(format!("mtp.pre_fc_norm_{part}.weight"), &[width]), transform));
     b.push(Op::Norm {
@@ -122,7 +122,8 @@ pub fn mtp_program(whole: &Config, model: &Program, head_rows: u32, has: HasTens
     Linear::new("mtp.fc".into(), false).onto(&mut b, output, RESIDUAL, Combine::Replace);
     parts.layer(&mut b, "mtp.layers.0", 0, false)?;
 
-    let (normed, logits) = (parts.norm.residual(&mut b, "mtp.norm"), b.activation("logits", head_rows));
+    let normed = parts.norm.residual(&mut b, "mtp.norm");
+    let logits = b.activation("logits", head_rows);
     let head = model.matrices.last().expect("a program ends with its head");
     b.linear(normed, Weight { rows: 0..head_rows, ..head.clone() }, None, logits, Combine::Replace);
     Ok(Program { input, ..b.finish(logits, model.rope.clone(), model.max_context) })

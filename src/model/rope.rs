@@ -102,9 +102,11 @@ fn yarn(rope: &mut Rope, scaling: &Config, theta: f64, original: f64, factor: f6
     let mut low = pair_with(nonzero("beta_fast")?.unwrap_or(32.0));
     let mut high = pair_with(nonzero("beta_slow")?.unwrap_or(1.0));
     if scaling.flag("truncate", true)? {
-        (low, high) = (low.floor(), high.ceil());
+        low = low.floor();
+        high = high.ceil();
     }
-    let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+    let low = low.max(0.0);
+    let high = high.min(2.0 * pairs - 1.0);
     let span = if low == high { 0.001 } else { high - low };
     stretch(rope, factor, |pair, _| (pair - low) / span);
 

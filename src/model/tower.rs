@@ -42,8 +42,11 @@ pub fn tower(config: &Config, text_width: u32) -> Result<Tower> {
     config.only("spatial_merge_size", &[MERGE.into()])?;
     config.only("temporal_patch_size", &[PATCH_FRAMES.into()])?;
     config.only("out_hidden_size", &[text_width.into()])?;
-    let (hidden, heads, merged) = (config.size("hidden_size")?, config.size("num_heads")?, MERGE * MERGE);
-    let (positions, patch_side) = (config.size("num_position_embeddings")?, config.size("patch_size")?);
+    let hidden = config.size("hidden_size")?;
+    let heads = config.size("num_heads")?;
+    let merged = MERGE * MERGE;
+    let positions = config.size("num_position_embeddings")?;
+    let patch_side = config.size("patch_size")?;
     if hidden % heads != 0 || patch_side > 256 || !text_width.is_multiple_of(merged) {
         return Err(config.wrong("the sizes in `vision_config` do not fit together".into()));
     }
@@ -66,10 +69,12 @@ pub fn tower(config: &Config, text_width: u32) -> Result<Tower> {
 
     // A token's patches are consecutive rows, so the merger reads four rows as one.
     let normed = layer_norm(&mut b, &format!("{TOWER_PREFIX}merger.norm"));
-    let (inner, output) = (b.activation("inner", hidden), b.kept("embeddings", text_width / merged));
+    let inner = b.activation("inner", hidden);
+    let output = b.kept("embeddings", text_width / merged);
     let linear = |b: &mut Builder, name, input, output| {
         let rows = merged * b.width(output);
-        let (matrix, bias) = (format!("merger.{name}.weight"), format!("merger.{name}.bias"));
+        let matrix = format!("merger.{name}.weight");
+        let bias = format!("merger.{name}.bias");
         b.linear(
             input,
             weight(&matrix, &[rows, merged * hidden]),
@@ -90,11 +95,14 @@ pub fn tower(config: &Config, text_width: u32) -> Result<Tower> {
 fn block(b: &mut Builder, index: usize, shape: AttentionShape, inner_width: u32) {
     let module = format!("{TOWER_PREFIX}blocks.{index}");
     let linear = |name| Linear::new(format!("{module}.{name}"), true);
-    let (normed, hidden) = (layer_norm(b, &format!("{module}.norm1")), b.hidden());
+    let normed = layer_norm(b, &format!("{module}.norm1"));
+    let hidden = b.hidden();
     let [query, key, value] = Attention::fused(shape, Pairing::Halves, linear("attn.qkv")).projections;
-    let (queries, output) = (b.kept("queries", hidden), b.activation("mixed", hidden));
+    let queries = b.kept("queries", hidden);
+    let output = b.activation("mixed", hidden);
     query.onto(b, normed, queries, Combine::Replace);
-    let (keys, values) = (key.apply(b, normed, "keys", hidden), value.apply(b, normed, "values", hidden));
+    let keys = key.apply(b, normed, "keys", hidden);
+    let values = value.apply(b, normed, "values", hidden);
     b.push(Op::Rotate { queries, keys, head_width: shape.head_width, pairing: Pairing::Halves });
     let attention = |steps| Op::Attention { queries, keys, values, gates: None, output, shape, steps };
     b.push(attention(Steps::Store));
@@ -112,7 +120,8 @@ fn block(b: &mut Builder, index: usize, shape: AttentionShape, inner_width: u32)
 }
 
 fn layer_norm(b: &mut Builder, module: &str) -> ActivationId {
-    let (hidden, output) = (b.hidden(), b.activation("normed", b.hidden()));
+    let hidden = b.hidden();
+    let output = b.activation("normed", b.hidden());
     let [weight, bias] = ["weight", "bias"]
         .map(|part| b.vector(Weight::whole(format!("{module}.{part}"), &[hidden]), Transform::None));
     b.push(Op::LayerNorm { input: RESIDUAL, output, weight, bias, epsilon: EPSILON });

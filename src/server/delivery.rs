@@ -58,7 +58,8 @@ impl Delivery {
 
     /// What to send next, within so long.
     async fn next(&mut self, patience: Duration) -> Result<String, Refusal> {
-        let (deadline, streams) = (Instant::now() + patience, self.transcript.streams());
+        let deadline = Instant::now() + patience;
+        let streams = self.transcript.streams();
         while let Ok(news) = timeout_at(deadline, self.news.recv()).await {
             match news.ok_or(Error::Interrupted)? {
                 News::Choices(choices) => self.transcript.add_choices(choices),

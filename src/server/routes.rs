@@ -99,7 +99,9 @@ async fn complete(State(server): Shared, endpoint: Endpoint, request: Request) -
     let client = sender.clone();
     let heed = move || if client.is_closed() { Err(Error::Interrupted) } else { Ok(()) };
 
-    let (shared, held, is_wanted) = (server.clone(), place.clone(), heed.clone());
+    let shared = server.clone();
+    let held = place.clone();
+    let is_wanted = heed.clone();
     let (question, mut prompt) = in_background(move || {
         let _place = held;
         is_wanted()?;
@@ -111,7 +113,8 @@ async fn complete(State(server): Shared, endpoint: Endpoint, request: Request) -
     let Question { mut request, form, .. } = question;
     if !request.media().is_empty() {
         let turn = server.picture_turn.clone().acquire_owned().await;
-        let (model, held) = (server.model.clone(), place.clone());
+        let model = server.model.clone();
+        let held = place.clone();
         (prompt, request) = in_background(move || {
             let _kept = (turn, held);
             Ok((model.add_pictures(&request, prompt, &heed)?, request))

@@ -9,8 +9,10 @@ use crate::{engine::Options, size::MIB};
 fn health_and_requests_fail_once_the_device_is_lost() {
     let options = Options::default();
     let engine =
-        Engine::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/fixtures/llama-f16"), &options).unwrap();
-    let (gpu, socket) = (engine.gpu().clone(), TcpListener::bind("127.0.0.1:0").unwrap());
+        Engine::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/fixtures/llama-f16"), &options)
+            .unwrap();
+    let gpu = engine.gpu().clone();
+    let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", socket.local_addr().unwrap());
     let settings = Settings {
         model_name: "model".into(),

@@ -161,7 +161,8 @@ impl Transcript {
             let all = choice.alternatives.iter().chain([&choice.drawn]).rev();
             Value::from_iter(all.map(|&(token, logprob)| (text(token), logprob)))
         });
-        let (top, mut offsets) = (Value::from_iter(top), Vec::new());
+        let top = Value::from_iter(top);
+        let mut offsets = Vec::new();
         for token in &tokens {
             offsets.push(self.text_offset);
             self.text_offset += token.chars().count();
@@ -172,7 +173,8 @@ impl Transcript {
 }
 
 fn usage(report: &Report) -> Value {
-    let (prompt, answer) = (report.prompt_ids.len(), report.token_ids.len());
+    let prompt = report.prompt_ids.len();
+    let answer = report.token_ids.len();
     json!({
         "prompt_tokens": prompt,
         "completion_tokens": answer,

@@ -59,7 +59,8 @@ impl Parcels {
     }
 
     fn add(&mut self, matrix: &Matrix, first_parcel: usize, limit: u64) {
-        let (first_tile, mut row) = (self.tiles.len(), 0);
+        let first_tile = self.tiles.len();
+        let mut row = 0;
         while row < matrix.rows {
             let room = self.parcels[first_parcel..].last().map_or(0, |parcel| limit - parcel.bytes);
             let mut rows = if room == 0 { 0 } else { rows_that_fit(matrix, row, room) };
@@ -109,7 +110,8 @@ impl Parcels {
 
 fn rows_that_fit(matrix: &Matrix, first: u32, room: u64) -> u32 {
     let fits = |rows| Buffer::padded(matrix.tile(first..first + rows).bytes) <= room;
-    let (mut fitting, mut too_many) = (0, matrix.rows - first);
+    let mut fitting = 0;
+    let mut too_many = matrix.rows - first;
     if fits(too_many) {
         return too_many;
     }

@@ -56,13 +56,15 @@ pub fn place(parcels: &Parcels, mut vram_bytes: u64, mut ram_bytes: u64) -> Vec<
     let mut homes = vec![Home::Disk; order.len()];
     for &index in &order {
         if let Some(left) = vram_bytes.checked_sub(parcels.parcels[index].bytes) {
-            (homes[index], vram_bytes) = (Home::Vram, left);
+            homes[index] = Home::Vram;
+            vram_bytes = left;
         }
     }
     for &index in order.iter().rev() {
         let left = ram_bytes.checked_sub(parcels.parcels[index].bytes.next_multiple_of(HOST_ALIGNMENT));
         if let (Home::Disk, Some(left)) = (homes[index], left) {
-            (homes[index], ram_bytes) = (Home::Ram, left);
+            homes[index] = Home::Ram;
+            ram_bytes = left;
         }
     }
     homes

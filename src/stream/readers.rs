@@ -186,7 +186,8 @@ impl Reader {
             self.read(job, ram.as_ref().unwrap_or(landing), caching, ticket)?;
         }
         if let Some(ram) = ram {
-            let (range, start) = (job.range.start as usize..job.range.end as usize, Instant::now());
+            let range = job.range.start as usize..job.range.end as usize;
+            let start = Instant::now();
             // SAFETY: by `fetch`'s contract, and because a parcel's jobs have disjoint ranges.
             unsafe {
                 landing.write(range.clone(), |target| {
@@ -205,7 +206,8 @@ impl Reader {
             .iter()
             .flat_map(|tile| tile.layout.pieces.iter().map(|(at, span)| (tile.offset + at, span)));
         let parts = pieces.filter_map(|(at, span)| {
-            let (start, end) = (at.max(job.range.start), (at + span.bytes).min(job.range.end));
+            let start = at.max(job.range.start);
+            let end = (at + span.bytes).min(job.range.end);
             (start < end).then(|| (start as usize..end as usize, span.slice(start - at..end - at)))
         });
         let bytes = parts.clone().map(|(_, span)| span.bytes).sum();

@@ -183,7 +183,8 @@ impl Streamer {
             transit = with(Upload::Ring)?;
         }
         transit.ok_or_else(|| {
-            let (card, path) = (&gpu.info.name, upload.name());
+            let card = &gpu.info.name;
+            let path = upload.name();
             Error::InvalidInput(format!("{card} cannot use --upload {path}; leave the flag out"))
         })
     }
@@ -206,11 +207,13 @@ impl Streamer {
     pub fn want(&mut self, commands: &mut Commands, wanted: Vec<usize>) -> Result<()> {
         self.hold(commands, 0..0)?;
         self.cancel_flights(commands)?;
-        let (popular, parcels) = (self.popular.as_mut().expect("made on demand"), &self.layout.parcels);
+        let popular = self.popular.as_mut().expect("made on demand");
+        let parcels = &self.layout.parcels;
         popular.want(&mut self.kept, parcels, wanted);
         commands.trace.count(|counts| {
             for &parcel in &popular.wanted {
-                let (bytes, source) = (parcels.parcels[parcel].stored_bytes, self.kept[parcel].source());
+                let bytes = parcels.parcels[parcel].stored_bytes;
+                let source = self.kept[parcel].source();
                 counts.expert_bytes += bytes;
                 counts.expert_vram_bytes += if source == Home::Vram { bytes } else { 0 };
                 counts.expert_ram_bytes += if source == Home::Ram { bytes } else { 0 };
@@ -283,8 +286,8 @@ impl Streamer {
         }
         let landing =
             self.kept[parcel].needs_landing().then(|| self.await_landing(commands, parcel)).transpose()?;
-        let (bytes, stored_bytes) =
-            (self.layout.parcels.parcels[parcel].bytes, self.layout.parcels.parcels[parcel].stored_bytes);
+        let bytes = self.layout.parcels.parcels[parcel].bytes;
+        let stored_bytes = self.layout.parcels.parcels[parcel].stored_bytes;
         commands.trace.count(|counts| counts.upload_bytes += stored_bytes);
         let transit = self.transit.as_mut().expect("allocated before use");
         let kept = &mut self.kept[parcel];
@@ -325,7 +328,8 @@ impl Streamer {
             }
             self.launch(commands, parcel)?;
         }
-        let (ticket, start) = (self.flights[0].ticket.clone(), Instant::now());
+        let ticket = self.flights[0].ticket.clone();
+        let start = Instant::now();
         let mut outcome = ticket.wait(Duration::ZERO);
         if outcome.is_none() {
             commands.submit()?;
@@ -349,7 +353,8 @@ impl Streamer {
     /// Fills every landing that is free or, if `patient`, that will be when the GPU is done.
     fn read_ahead(&mut self, commands: &mut Commands, patient: bool) -> Result<()> {
         while let Some(submission) = self.transit().next_free().filter(|_| self.options.prefetch) {
-            let (count, travels) = (self.kept.len(), |&parcel: &usize| self.kept[parcel].needs_landing());
+            let count = self.kept.len();
+            let travels = |&parcel: &usize| self.kept[parcel].needs_landing();
             let next = match &self.popular {
                 Some(Popular { wanted, .. }) => wanted
                     [wanted.partition_point(|&parcel| parcel < self.cursor)..]

@@ -324,9 +324,10 @@ fn a_tokenizer_can_be_shared_between_threads() {
 
 #[test]
 fn a_long_text_is_found_too_long_only_if_it_is() {
-    let tokenizer =
-        Tokenizer::open(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/llama-f16"))
-            .unwrap();
+    let tokenizer = Tokenizer::open(
+        &std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/llama-f16"),
+    )
+    .unwrap();
     let text = "the water goes down é ".repeat(20_000);
     let tokens = tokenizer.encode_raw(&text).unwrap().len();
     assert_eq!(tokenizer.count_beyond(&text, tokens), None);

@@ -102,7 +102,8 @@ impl Tokenizer {
     pub fn difference_from(&self, other: &Self) -> Option<String> {
         let shared = self.vocabulary.get_vocab_size(true).min(other.vocabulary.get_vocab_size(true));
         (0..shared as u32).find_map(|id| {
-            let (own, theirs) = (self.vocabulary.id_to_token(id)?, other.vocabulary.id_to_token(id)?);
+            let own = self.vocabulary.id_to_token(id)?;
+            let theirs = other.vocabulary.id_to_token(id)?;
             (own != theirs).then(|| format!("token {id} is {theirs:?} there and {own:?} here"))
         })
     }
@@ -170,7 +171,8 @@ impl Tokenizer {
     pub fn token_bytes(&self, id: u32) -> Vec<u8> {
         let decode = |ids: &[u32]| self.vocabulary.decode(ids, false).unwrap_or_default();
         // Decoders drop the first token's leading space.
-        let (once, twice) = (decode(&[id]), decode(&[id, id]));
+        let once = decode(&[id]);
+        let twice = decode(&[id, id]);
         match (twice.strip_prefix(&once), self.vocabulary.id_to_token(id)) {
             (Some(text), _) if !twice.contains(char::REPLACEMENT_CHARACTER) => text.into(),
             (_, spelling) => vocabulary::spelled_bytes(&spelling.unwrap_or_default()),

@@ -13,10 +13,14 @@ pub fn seconds_per_call(
     duration: Duration,
     mut record: impl FnMut(&mut Commands, usize) -> Result<()>,
 ) -> Result<f64> {
-    let (mut turn, mut calls, mut best, mut rounds) = (1, 1, f64::INFINITY, 0);
+    let mut turn = 1;
+    let mut calls = 1;
+    let mut best = f64::INFINITY;
+    let mut rounds = 0;
     while rounds < ROUNDS {
         commands.collect_timings()?;
-        let (before, start) = (commands.trace.counts(), Instant::now());
+        let before = commands.trace.counts();
+        let start = Instant::now();
         (turn..turn + calls).try_for_each(|turn| record(commands, turn))?;
         commands.finish()?;
         let wall = start.elapsed();

@@ -217,7 +217,8 @@ fn a_template_that_raises_an_exception() {
 
 #[test]
 fn only_the_files_that_the_index_names_count() {
-    let (model, case) = (Scratch::of(SHARDED), case(SHARDED, "raw-5"));
+    let model = Scratch::of(SHARDED);
+    let case = case(SHARDED, "raw-5");
     for stale in [WEIGHTS, "model-00001-of-00002.safetensors"] {
         model.write(stale, model.read(SHARD));
         model.edit_weights(stale, |_, data| data.fill(0xff));

@@ -103,7 +103,8 @@ fn the_library_refuses_a_bad_request_and_answers_the_next() {
         assert!(matches!(error, Error::InvalidInput(_) | Error::PromptTooLong { .. } | Error::Template(_)));
     }
     for count in [0, 8] {
-        (request.max_tokens, request.stop) = (Some(count), vec![String::new()]);
+        request.max_tokens = Some(count);
+        request.stop = vec![String::new()];
         assert_eq!(engine.generate(&request, |_| {}).unwrap().token_ids, case.token_ids[..count]);
     }
 }

@@ -11,7 +11,7 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{Finish, SMALL, Scratch, case, fixture, ids, test_data, sluice, wait};
+use crate::support::{Finish, SMALL, Scratch, case, fixture, ids, sluice, test_data, wait};
 
 struct Files(TempDir);
 
@@ -94,10 +94,8 @@ fn answers_match_transformers_and_bad_lines_get_errors() {
 
 #[test]
 fn files_as_people_save_them_give_the_same_results() {
-    let (clean, saved) = (
-        Files::with(numbered(4)),
-        Files::with(format!("\u{feff}{}", numbered(4).trim_end().replace('\n', "\r\n \r\n"))),
-    );
+    let clean = Files::with(numbered(4));
+    let saved = Files::with(format!("\u{feff}{}", numbered(4).trim_end().replace('\n', "\r\n \r\n")));
     for files in [&clean, &saved] {
         assert_eq!(files.command("out", &[]).finish().json()["answered"], 4);
     }
@@ -106,11 +104,13 @@ fn files_as_people_save_them_give_the_same_results() {
 
 #[test]
 fn a_run_that_is_killed_at_any_moment_loses_and_repeats_no_line() {
-    let (whole, killed) = (Files::with(numbered(24)), Files::with(numbered(24)));
+    let whole = Files::with(numbered(24));
+    let killed = Files::with(numbered(24));
     whole.command("out", &[]).finish().succeeded();
     let written = || fs::metadata(killed.path("out")).map_or(0, |metadata| metadata.len());
     for pause in [0, 3, 11] {
-        let (before, mut child) = (written(), killed.command("out", &["--parallel", "3"]).spawn().unwrap());
+        let before = written();
+        let mut child = killed.command("out", &["--parallel", "3"]).spawn().unwrap();
         while written() == before && child.try_wait().unwrap().is_none() {
             thread::sleep(Duration::from_millis(1));
         }

@@ -22,7 +22,8 @@ pub fn prompts(finished: &Finished) -> Vec<(usize, usize)> {
 fn turns_reuse_the_conversation_until_it_is_cleared() {
     for name in [SMALL, "qwen3_5-nf4"] {
         let case = case(name, "chat-system");
-        let (system, question) = (case.system.unwrap(), &case.prompt);
+        let system = case.system.unwrap();
+        let question = &case.prompt;
         let typed =
             format!("/system {system}\n{question}\n/stats\nWhy?\n/stats\n/clear\n\n{question}\r\n/stats\n");
         let finished = chat(&fixture(name), &["--temp", "0", "-n", "8"], &typed);
@@ -57,8 +58,7 @@ fn thinking_is_dimmed_and_can_be_turned_off() {
 #[test]
 fn a_slow_run_that_starts_thinking_mentions_no_think() {
     let slow = ["-p", "Hi", "--mode", "stream", "--ram", "0", "--read-limit", "50k"];
-    let notes =
-        |more: &[&str]| run(&test_data("scripted"), &slow).args(more).finish().succeeded().stderr;
+    let notes = |more: &[&str]| run(&test_data("scripted"), &slow).args(more).finish().succeeded().stderr;
     assert!(notes(&["-n", "1"]).contains("--no-think"));
     assert!(!notes(&["-n", "1", "--no-think"]).contains("--no-think"));
 }

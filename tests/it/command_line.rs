@@ -52,7 +52,8 @@ fn the_report_has_every_field_and_its_figures_agree() {
 
 #[test]
 fn the_answer_goes_to_standard_output_and_the_trace_is_a_timeline() {
-    let (case, folder) = (case(SMALL, "chat"), tempfile::tempdir().unwrap());
+    let case = case(SMALL, "chat");
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("trace.json");
     let flags = ["-p", &case.prompt, "-n", "8", "--mode", "stream", "--ram", "0", "--trace"];
     let finished = run(&fixture(SMALL), &flags).arg(&path).finish().succeeded();
@@ -72,7 +73,8 @@ fn the_answer_goes_to_standard_output_and_the_trace_is_a_timeline() {
 fn a_listed_device_can_be_chosen_by_index_or_name() {
     let listing = sluice(&["devices", "--json"]).finish().json();
     let card = &listing["devices"][0];
-    let (name, backend) = (card["name"].as_str().unwrap(), card["backends"][0]["backend"].as_str().unwrap());
+    let name = card["name"].as_str().unwrap();
+    let backend = card["backends"][0]["backend"].as_str().unwrap();
     let table = sluice(&["devices"]).finish().succeeded().stdout;
     assert!(table.starts_with(&format!("0: {name} (")) && table.contains(backend), "{table}");
     for device in ["0", &name.to_uppercase()] {

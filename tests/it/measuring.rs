@@ -52,8 +52,8 @@ fn a_steady_pass_reads_its_disk_bytes_and_allocates_nothing() {
         ["as-given", "resident", "streamed", "no-prefetch"]
     );
     for row in results {
-        let (read, on_disk) =
-            (row["pass"]["read_bytes"].as_f64().unwrap(), row["placement"]["disk_bytes"].as_f64().unwrap());
+        let read = row["pass"]["read_bytes"].as_f64().unwrap();
+        let on_disk = row["placement"]["disk_bytes"].as_f64().unwrap();
         // Reading ahead may have got further at the end than at the start, by a pass at most.
         assert!((read - on_disk).abs() <= on_disk / 40.0 && row["pass"]["allocations"] == 0.0, "{row}");
         assert!(
@@ -65,10 +65,8 @@ fn a_steady_pass_reads_its_disk_bytes_and_allocates_nothing() {
 #[test]
 fn kernel_timings_can_be_filtered_and_compared() {
     let folder = tempfile::tempdir().unwrap();
-    let (saved, bench) = (
-        folder.path().join("saved.json"),
-        ["bench", "kernels", "--json", "--rows", "1,8", "--milliseconds", "1", "--filter"],
-    );
+    let saved = folder.path().join("saved.json");
+    let bench = ["bench", "kernels", "--json", "--rows", "1,8", "--milliseconds", "1", "--filter"];
     std::fs::write(&saved, sluice(&bench).arg("rms-norm").finish().succeeded().stdout).unwrap();
     let report = sluice(&bench).args(["rms-norm", "--compare"]).arg(&saved).finish().json();
     let kernels = report["kernels"].as_array().unwrap();
@@ -82,7 +80,8 @@ fn kernel_timings_can_be_filtered_and_compared() {
 
 #[test]
 fn a_check_fails_on_a_fixture_whose_answer_is_off() {
-    let (root, off) = (tempfile::tempdir().unwrap(), Scratch::of(SMALL));
+    let root = tempfile::tempdir().unwrap();
+    let off = Scratch::of(SMALL);
     off.set("config.json", "rms_norm_eps", 0.5.into());
     for (name, model) in [("off", off), ("right", Scratch::of(SMALL))] {
         std::fs::rename(model.path(), root.path().join(name)).unwrap();

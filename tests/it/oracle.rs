@@ -36,8 +36,10 @@ fn check_all(model: &str, expected: &Expected, options: &Options) {
         let messages = case.system.iter().map(Message::system).chain([Message::user(&case.prompt)]);
         let mut request =
             if case.raw { Request::raw(&case.prompt) } else { Request::chat(messages.collect()) };
-        (request.max_tokens, request.ignore_eos) = (Some(case.token_ids.len()), true);
-        (request.sampling.temperature, request.sampling.repeat_penalty) = (Some(0.0), Some(1.0));
+        request.max_tokens = Some(case.token_ids.len());
+        request.ignore_eos = true;
+        request.sampling.temperature = Some(0.0);
+        request.sampling.repeat_penalty = Some(1.0);
         let mut streamed = String::new();
         let report = engine.generate(&request, |event| {
             if let Event::Text(text) = event {
@@ -54,7 +56,8 @@ fn check_all(model: &str, expected: &Expected, options: &Options) {
 
 fn check_fixtures(mode: Mode) {
     let mut options = Options::default();
-    (options.mode, options.ram_bytes) = (mode, Some(0));
+    options.mode = mode;
+    options.ram_bytes = Some(0);
     for folder in fixtures() {
         check_all(folder.to_str().unwrap(), &Expected::of(&folder), &options);
     }
@@ -110,7 +113,8 @@ fn perplexity_matches_transformers() {
 #[ignore = "downloads SmolLM2-135M-Instruct; scripts/test runs it"]
 fn a_real_model_matches_transformers_through_half_its_size() {
     let mut options = Options::default();
-    (options.vram_bytes, options.ram_bytes) = (Some(128 << 20), Some(64 << 20));
+    options.vram_bytes = Some(128 << 20);
+    options.ram_bytes = Some(64 << 20);
     let expected = Expected::read(&test_data("real/smollm2-135m-instruct.json"));
     check_all("HuggingFaceTB/SmolLM2-135M-Instruct", &expected, &options);
 }

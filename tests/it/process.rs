@@ -52,7 +52,8 @@ fn five_hundred_more_passes_take_no_more_memory() {
         ["passes", "peak_vram_bytes", "peak_rss_bytes"].map(|name| report[name].as_u64().unwrap())
     };
     // The first run may also compile shaders that the driver then caches.
-    let (short, long) = (peaks("200"), peaks("700"));
+    let short = peaks("200");
+    let long = peaks("700");
     assert_eq!((long[0] - short[0], long[1]), (500, short[1]));
     assert!(long[2] < short[2] + (8 << 20), "the peak rose from {} to {}", short[2], long[2]);
 }

@@ -27,7 +27,8 @@ fn a_file_or_standard_input_gives_the_same_prompt_however_it_was_saved() {
 
 #[test]
 fn a_model_whose_text_files_were_saved_on_windows_gives_the_same_answer() {
-    let (model, case) = (Scratch::of(SHARDED), case(SHARDED, "chat-system"));
+    let model = Scratch::of(SHARDED);
+    let case = case(SHARDED, "chat-system");
     let json = ["config", "generation_config", "tokenizer", "tokenizer_config", "model.safetensors.index"];
     for file in json.map(|name| format!("{name}.json")).iter().chain([&"chat_template.jinja".into()]) {
         model.write(
@@ -67,7 +68,8 @@ fn an_answer_ends_before_a_stop_string_that_spans_tokens() {
 #[test]
 fn an_answer_ends_at_an_end_token_from_either_config_or_with_the_context() {
     let case = case(SMALL, "raw-40");
-    let (end, flags) = (case.token_ids[3], ["--raw", "--json", "-c", "46", "-p", &case.prompt]);
+    let end = case.token_ids[3];
+    let flags = ["--raw", "--json", "-c", "46", "-p", &case.prompt];
     let length = case.token_ids.iter().position(|&token| token == end).unwrap();
     for (file, value) in [("config.json", json!(end)), ("generation_config.json", json!([END_OF_TURN, end]))]
     {

@@ -14,7 +14,8 @@ fn a_gated_download_that_is_cut_off_resumes_is_repaired_and_then_runs_offline() 
     let names = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"];
     let files = names.map(|name| (name, fs::read(fixture(SMALL).join(name)).unwrap()));
     let hub = MockHub::start(&files.each_ref().map(|(name, bytes)| (*name, &bytes[..])));
-    let (home, weights) = (tempfile::tempdir().unwrap(), &files[3].1);
+    let home = tempfile::tempdir().unwrap();
+    let weights = &files[3].1;
     let command = |arguments: &[&str]| {
         let mut command = sluice(arguments);
         command.env("HF_ENDPOINT", &hub.endpoint).env("HF_HOME", home.path()).env("SLUICE_LOG", "trace");
@@ -22,7 +23,8 @@ fn a_gated_download_that_is_cut_off_resumes_is_repaired_and_then_runs_offline() 
         command
     };
     command(&["pull", ID]).finish().assert_refused(1, &["offline"]);
-    (hub.state().gated, hub.state().cut_after_bytes) = (true, Some(weights.len() / 2 + 1));
+    hub.state().gated = true;
+    hub.state().cut_after_bytes = Some(weights.len() / 2 + 1);
     command(&["pull", ID]).env_remove("HF_HUB_OFFLINE").finish().assert_refused(1, &["gated"]);
 
     let pulled =

@@ -75,8 +75,8 @@ impl Server {
 
     #[cfg(target_os = "linux")]
     pub fn limit_file_handles(&self, count: libc::rlim_t) {
-        let (child, limit) =
-            (self.child.id() as libc::pid_t, libc::rlimit { rlim_cur: count, rlim_max: count });
+        let child = self.child.id() as libc::pid_t;
+        let limit = libc::rlimit { rlim_cur: count, rlim_max: count };
         // SAFETY: the call only reads the limit.
         assert_eq!(unsafe { libc::prlimit(child, libc::RLIMIT_NOFILE, &limit, std::ptr::null_mut()) }, 0);
     }
@@ -84,7 +84,8 @@ impl Server {
     /// A stream that has begun, and that holds its place until it is dropped.
     pub fn hold_a_place(&self) -> TcpStream {
         let body = json!({"prompt": "a", "max_tokens": 1000, "ignore_eos": true, "stream": true});
-        let (mut stream, mut status) = (self.begin(TEXT, "", &body.to_string()), [0; 12]);
+        let mut stream = self.begin(TEXT, "", &body.to_string());
+        let mut status = [0; 12];
         stream.read_exact(&mut status).unwrap();
         assert_eq!(&status[9..], b"200");
         stream
@@ -136,10 +137,8 @@ fn a_second_turn_computes_only_its_new_tokens() {
 
 #[test]
 fn images_come_as_data_and_never_by_address() {
-    let (server, case) = (
-        Server::start(&fixture(SEEING), &["--temp", "0", "--ignore-eos", "-n", "8"]),
-        &picture_cases(SEEING)[1],
-    );
+    let server = Server::start(&fixture(SEEING), &["--temp", "0", "--ignore-eos", "-n", "8"]);
+    let case = &picture_cases(SEEING)[1];
     let ask = |server: &Server, urls: &[String]| {
         let images = urls.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
         let content = Value::from_iter(images.chain([json!({"type": "text", "text": case.prompt})]));

@@ -149,7 +149,9 @@ pub fn wait_up_to(mut child: Child, limit: Duration) -> Finished {
     fn drain(pipe: Option<impl Read + Send + 'static>) -> thread::JoinHandle<String> {
         thread::spawn(|| pipe.map_or(String::new(), |pipe| std::io::read_to_string(pipe).unwrap()))
     }
-    let (stdout, stderr, start) = (drain(child.stdout.take()), drain(child.stderr.take()), Instant::now());
+    let stdout = drain(child.stdout.take());
+    let stderr = drain(child.stderr.take());
+    let start = Instant::now();
     while child.try_wait().unwrap().is_none() && start.elapsed() < limit {
         thread::sleep(Duration::from_millis(5));
     }

@@ -73,7 +73,8 @@ impl Cache {
         is_new: bool,
         symlink: fn(&Path, &Path) -> io::Result<()>,
     ) -> Result<()> {
-        let (blob, link) = (self.blobs().join(etag), self.snapshot(commit).join(name));
+        let blob = self.blobs().join(etag);
+        let link = self.snapshot(commit).join(name);
         create_parent(&link)?;
         if link.symlink_metadata().is_ok() {
             fs::remove_file(&link).map_err(Error::io("replace", &link))?;

@@ -161,7 +161,8 @@ impl State {
         }
         match (self.files.get(name), storage) {
             (Some(file), Some(storage)) if name.ends_with(".safetensors") => {
-                let (etag, bytes) = (etag(file), self.claimed_bytes.unwrap_or(file.len() as u64));
+                let etag = etag(file);
+                let bytes = self.claimed_bytes.unwrap_or(file.len() as u64);
                 let linked = format!("x-linked-etag: \"{etag}\"\r\nx-linked-size: {bytes}\r\n");
                 response(302, &format!("location: {storage}/content/{name}\r\n{linked}"), b"")
             }
@@ -174,8 +175,8 @@ impl State {
         let (status, headers, body) = match request.headers.get("range").filter(|_| !self.ignores_ranges) {
             Some(range) => {
                 let (first, last) = range.trim_start_matches("bytes=").split_once('-').unwrap();
-                let (first, last) =
-                    (first.parse().unwrap(), usize::min(last.parse().unwrap_or(usize::MAX), file.len() - 1));
+                let first = first.parse().unwrap();
+                let last = usize::min(last.parse().unwrap_or(usize::MAX), file.len() - 1);
                 if first == file.len() {
                     return response(416, "", b"");
                 }

@@ -423,7 +423,8 @@ fn a_gated_model_needs_the_token_which_only_the_hub_sees() {
 
 #[test]
 fn headers_and_ranges_are_read_without_a_download() {
-    let (scene, file) = (Scene::new(), weights());
+    let scene = Scene::new();
+    let file = weights();
     let repository = scene.locate(ID).unwrap();
     let header = repository.weight_header("model.safetensors").unwrap();
     assert_eq!(header, Some((HEADER.to_vec(), file.len() as u64)));

@@ -103,8 +103,8 @@ pub fn run(args: &Args) -> Outcome {
         .filter(|word| !word.is_empty())
         .map(str::to_lowercase)
         .collect();
-    let (gpu, duration) =
-        (output::open_gpu(&args.device.choice())?, Duration::from_millis(args.milliseconds));
+    let gpu = output::open_gpu(&args.device.choice())?;
+    let duration = Duration::from_millis(args.milliseconds);
     let tuning = if args.tune { tune_and_save(&gpu, &filter, duration)? } else { Tuning::for_adapter(&gpu) };
     let mut rig = Rig::new(&gpu, INTERRUPT.clone())?;
     let clock = if gpu.capabilities.timestamps { "gpu" } else { "host" };
@@ -125,8 +125,8 @@ pub fn run(args: &Args) -> Outcome {
 
     let mut shown = Ok(());
     let mut on_timing = |timing: Timing| {
-        let (share_of_copy, share_of_peak) =
-            (timing.gb_per_second / copy_gb_per_second, timing.gflops / gflops);
+        let share_of_copy = timing.gb_per_second / copy_gb_per_second;
+        let share_of_peak = timing.gflops / gflops;
         let speedup = saved.speedup(&timing);
         if shown.is_ok() {
             shown = show(format!(
@@ -143,7 +143,8 @@ pub fn run(args: &Args) -> Outcome {
         }
         report.kernels.push(Row { timing, share_of_copy, share_of_peak, speedup });
     };
-    let (row_counts, variants) = (args.rows.clone(), args.variants);
+    let row_counts = args.rows.clone();
+    let variants = args.variants;
     KernelBench { rig, tuning: &tuning, filter, row_counts, variants, duration, on_timing: &mut on_timing }
         .run()?;
     shown?;
@@ -173,7 +174,8 @@ fn tune_and_save(gpu: &Arc<Gpu>, filter: &[String], duration: Duration) -> Resul
             let methods = candidates(&gpu.capabilities, format, tokens);
             if let Some((choice, gain)) = contest.run(tokens, methods.into_iter())? {
                 tuning.choose(&gpu.capabilities, choice);
-                let (name, method) = (format.name(), choice.method);
+                let name = format.name();
+                let method = choice.method;
                 output::note(format_args!("{name:10} {tokens:2} rows: {method} ({gain:.2}x the default)"));
             }
         }

@@ -43,7 +43,8 @@ struct Report {
 
 pub fn run(args: &Args) -> Outcome {
     let gpu = output::open_gpu(&args.device.choice())?;
-    let (mut rig, tuning) = (Rig::new(&gpu, INTERRUPT.clone())?, Tuning::for_adapter(&gpu));
+    let mut rig = Rig::new(&gpu, INTERRUPT.clone())?;
+    let tuning = Tuning::for_adapter(&gpu);
     let folder = args.dir.clone().or_else(system::cache_folder).unwrap_or_else(|| ".".into());
     let disk = (args.size.0 > 0).then(|| link::disk(&folder, args.size.0, &rig.commands)).transpose()?;
     let uploads = uploads(&gpu)

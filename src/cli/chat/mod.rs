@@ -51,7 +51,8 @@ pub fn run(args: &Args) -> Outcome {
     if args.answer.raw {
         return Err(Failure::Usage("a chat needs the chat template; use --raw with `sluice run`".into()));
     }
-    let (start, usual) = (Instant::now(), args.answer.request()?);
+    let start = Instant::now();
+    let usual = args.answer.request()?;
     let options = Options { reuse_prefixes: true, ..args.model.options() };
     let model = Model::locate(&args.model.model, &options)?;
     if !model.tokenizer.has_chat_template() {
@@ -160,7 +161,8 @@ impl Chat {
 
     fn answer(&mut self, request: &Request, reply: &mut Reply) -> Result<Report> {
         let prompt = self.engine.add_pictures(request, self.engine.model.encode_text(request)?)?;
-        let (mut progress, mut printed) = (Progress::new(), Ok(()));
+        let mut progress = Progress::new();
+        let mut printed = Ok(());
         let report = self.engine.generate_updates(request, prompt, &mut |update| match update {
             Update::Pieces(pieces) if printed.is_ok() => {
                 printed = show(pieces, reply, &mut progress);

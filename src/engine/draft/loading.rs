@@ -103,8 +103,9 @@ impl DraftPlan {
                 minimum_bytes: needed + whole,
             });
         }
-        (main.budget.vram_bytes, main.budget.drafter_bytes, planner.budget.vram_bytes) =
-            (budget - share, share, share);
+        main.budget.vram_bytes = budget - share;
+        main.budget.drafter_bytes = share;
+        planner.budget.vram_bytes = share;
         Ok(Self { name, planner: Some(planner) })
     }
 

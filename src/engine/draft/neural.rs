@@ -51,8 +51,8 @@ impl Neural {
 
     /// Keeps only the first tokens.
     fn rewind(&mut self, kept: usize) {
-        let (is_recurrent, sequences) =
-            (self.executor.planner.program.is_recurrent(), &mut self.executor.sequences);
+        let is_recurrent = self.executor.planner.program.is_recurrent();
+        let sequences = &mut self.executor.sequences;
         let kept = if is_recurrent { 0 } else { kept };
         let shorter =
             if kept > 0 { sequences.fork(self.sequence, kept as u32, false) } else { sequences.open() };
@@ -63,7 +63,8 @@ impl Neural {
     /// Brings the sequence up to date, so that the last pass's logits follow `history`. Gives the
     /// last row's hidden state and the nodes that there is room for.
     pub fn catch_up(&mut self, history: &[u32]) -> Result<(Vec<f32>, u32)> {
-        let (width, program) = (self.hidden_width(), self.executor.planner.program.clone());
+        let width = self.hidden_width();
+        let program = self.executor.planner.program.clone();
         let hidden = self.waiting.as_mut().map(std::mem::take).unwrap_or_default();
         // The head pairs each hidden state with the token after it.
         let new = match hidden.len().checked_div(width) {
@@ -132,7 +133,8 @@ impl Neural {
     }
 
     fn grow(&mut self, history: &[u32], limits: Limits, sampler: &Sampler) -> Result<Tree> {
-        let (mut tree, width) = (Tree::default(), self.hidden_width());
+        let mut tree = Tree::default();
+        let width = self.hidden_width();
         let (mut states, room) = self.catch_up(history)?;
         if room == 0 {
             return Ok(tree);
@@ -160,16 +162,15 @@ impl Neural {
                 self.round_seconds *= 0.95;
                 return Ok(tree);
             }
-            let (start, compiled) = (Instant::now(), self.executor.commands.gpu.pipeline_count());
+            let start = Instant::now();
+            let compiled = self.executor.commands.gpu.pipeline_count();
             let place = |node| branch.iter().position(|&known| known == node).map(|place| place as u32);
             let parents: Vec<_> = round.iter().map(|&node| tree.nodes[node].parent.and_then(place)).collect();
             let hidden = parents
                 .iter()
                 .flat_map(|parent| &states[parent.map_or(0, |place| place as usize + 1) * width..][..width]);
-            let (tokens, hidden) = (
-                Vec::from_iter(round.iter().map(|&node| tree.nodes[node].token)),
-                Vec::from_iter(hidden.copied()),
-            );
+            let tokens = Vec::from_iter(round.iter().map(|&node| tree.nodes[node].token));
+            let hidden = Vec::from_iter(hidden.copied());
             states.extend(self.run_nodes(&tokens, &parents, &hidden)?);
             self.sprout(&mut tree, &Vec::from_iter(round.iter().copied().map(Some)), sampler)?;
             branch.extend(round);

@@ -34,7 +34,8 @@ impl Ngram {
         for step in 0..history.len().saturating_sub(place) {
             let hit = history[place + step] == history[source + step];
             let (hits, trials) = &mut self.outcomes[(matched + step).min(LONGEST_MATCH) - 1];
-            (*hits, *trials) = (*hits * 0.99 + f32::from(hit), *trials * 0.99 + 1.0);
+            *hits = *hits * 0.99 + f32::from(hit);
+            *trials = *trials * 0.99 + 1.0;
             if !hit {
                 break;
             }

@@ -139,8 +139,9 @@ impl Pacer {
         let Some(plain) = self.seconds(0) else { return };
         self.balance = 0.9 * self.balance + (1 + accepted) as f64 * plain - seconds;
         if self.balance < -2.0 * plain {
-            (self.balance, self.resting_passes, self.next_rest) =
-                (0.0, self.next_rest, (2 * self.next_rest).min(256));
+            self.balance = 0.0;
+            self.resting_passes = self.next_rest;
+            self.next_rest = (2 * self.next_rest).min(256);
         } else if self.balance > 4.0 * plain {
             self.next_rest = 8;
         }
@@ -175,7 +176,8 @@ mod tests {
 
     #[test]
     fn trees_fill_idle_time_and_shrink_to_nothing_without_it() {
-        let (waiting, busy) = (after_a_plain_pass(0.02), after_a_plain_pass(1.0));
+        let waiting = after_a_plain_pass(0.02);
+        let busy = after_a_plain_pass(1.0);
         assert!(waiting.best_size(&chain(0.8), 0.0) >= 15);
         assert_eq!(busy.best_size(&chain(0.8), 0.0), 3);
         assert_eq!(busy.best_size(&chain(0.2), 0.0), 0);

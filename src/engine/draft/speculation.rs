@@ -72,8 +72,10 @@ impl Speculation {
         job: &mut Job,
         progress: &mut dyn FnMut(f32),
     ) -> Result<()> {
-        let (start, gpu) = (Instant::now(), executor.commands.gpu.clone());
-        let (compiled, allocations) = (gpu.pipeline_count(), gpu.ledger.allocations());
+        let start = Instant::now();
+        let gpu = executor.commands.gpu.clone();
+        let compiled = gpu.pipeline_count();
+        let allocations = gpu.ledger.allocations();
         let limits = self.limits(executor, job);
         let mut tree = match limits {
             Some(limits) => {
@@ -86,13 +88,15 @@ impl Speculation {
         }
         self.make_room(executor, job, &mut tree)?;
 
-        let (before, pass_start) = (executor.commands.trace.counts(), Instant::now());
+        let before = executor.commands.trace.counts();
+        let pass_start = Instant::now();
         let accepted = self.verify(executor, job, &tree, progress)?;
-        (job.drafted, job.accepted) = (job.drafted + tree.nodes.len(), job.accepted + accepted);
+        job.drafted = job.drafted + tree.nodes.len();
+        job.accepted = job.accepted + accepted;
         if self.fixed_nodes.is_none() {
             executor.commands.collect_timings()?;
-            let (counts, seconds) =
-                (executor.commands.trace.counts().since(&before), pass_start.elapsed().as_secs_f64());
+            let counts = executor.commands.trace.counts().since(&before);
+            let seconds = pass_start.elapsed().as_secs_f64();
             let typical = (compiled, allocations) == (gpu.pipeline_count(), gpu.ledger.allocations());
             let dense_bytes = executor.plan().map_or(0, |plan| plan.layout.parcels.total_bytes());
             self.pacer.record_pass(tree.nodes.len() + 1, Cost::of(seconds, &counts, dense_bytes), typical);
@@ -143,7 +147,8 @@ impl Speculation {
         let summaries = executor.pass(&[Run { parents, ..job.run(&tokens, Logits::All) }], progress)?;
         job.passes += 1;
 
-        let (mut path, mut node) = (Vec::new(), None);
+        let mut path = Vec::new();
+        let mut node = None;
         loop {
             path.push(row_of(node));
             let token = job.draw(executor, row_of(node) as usize, &summaries)?;

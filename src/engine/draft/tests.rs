@@ -41,17 +41,20 @@ fn model(options: &Options) -> Model {
 
 /// The head's logits after the reference's prompt, and one drafted token further.
 fn head_logits(mtp_from: Option<&Path>) -> [Vec<f32>; 2] {
-    let (reference, gpu, plain) =
-        (reference(), open_gpu(), Options { draft: Draft::None, ..Options::default() });
+    let reference = reference();
+    let gpu = open_gpu();
+    let plain = Options { draft: Draft::None, ..Options::default() };
     let mut engine = Engine::load(model(&plain), &gpu, &plain, Instant::now()).unwrap();
     let options =
         Options { draft: Draft::Mtp, mtp_from: mtp_from.map(|path| path.to_str().unwrap().into()), ..plain };
-    let (executor, tensors) = (&mut engine.executor, engine.model.download().unwrap());
+    let executor = &mut engine.executor;
+    let tensors = engine.model.download().unwrap();
     let plan = DraftPlan::new(&engine.model, &tensors, &mut executor.planner, &options, true).unwrap();
     let mut head =
         plan.neural(&executor.planner, &gpu, &Arc::new(Tuning::defaults(&gpu)), &options).unwrap().unwrap();
 
-    let (sequence, rows) = (executor.sequences.open(), reference.prompt_ids.len() as u32);
+    let sequence = executor.sequences.open();
+    let rows = reference.prompt_ids.len() as u32;
     executor.reserve(&[(sequence, rows)], 1).unwrap();
     let summary =
         executor.pass(&[Run::new(sequence, &reference.prompt_ids, Logits::Last)], &mut |_| {}).unwrap()[0];
@@ -86,7 +89,8 @@ fn a_quantized_head_can_come_from_another_checkpoint() {
 
 #[test]
 fn a_trained_head_is_accepted_as_often_as_in_the_reference() {
-    let (Acceptance { prompts, tokens, depth1_rate }, gpu) = (reference().acceptance, open_gpu());
+    let Acceptance { prompts, tokens, depth1_rate } = reference().acceptance;
+    let gpu = open_gpu();
     let measure = |draft_tokens| {
         let options = Options { draft: Draft::Mtp, draft_tokens: Some(draft_tokens), ..Options::default() };
         let mut engine = Engine::load(model(&options), &gpu, &options, Instant::now()).unwrap();
@@ -100,7 +104,8 @@ fn a_trained_head_is_accepted_as_often_as_in_the_reference() {
             (rate + report.acceptance_rate / count, each + report.tokens_per_pass / count)
         })
     };
-    let ((rate, _), (_, tokens_per_pass)) = (measure(1), measure(16));
+    let (rate, _) = measure(1);
+    let (_, tokens_per_pass) = measure(16);
     println!("one token accepted at {rate:.3}; a tree of 16 gives {tokens_per_pass:.2} tokens a pass");
     // A pass drafts only at the positions where the last one ended, so the samples differ.
     assert!(depth1_rate > 0.6 && (rate - depth1_rate).abs() < 0.12, "{rate} against {depth1_rate}");

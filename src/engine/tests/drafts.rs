@@ -55,7 +55,8 @@ fn a_drafting_model_changes_no_answer() {
 
 #[test]
 fn ngrams_and_the_mtp_head_change_no_answer() {
-    let (gpu, folder) = (open_gpu(), fixture(TRAINED));
+    let gpu = open_gpu();
+    let folder = fixture(TRAINED);
     let expected = crate::small_file::read_object(&folder.join("mtp.json")).unwrap();
     let base = Request {
         max_tokens: Some(64),
@@ -83,7 +84,8 @@ fn ngrams_and_the_mtp_head_change_no_answer() {
 #[test]
 fn drafts_work_with_the_cache_on_the_host_and_within_the_budget() {
     for name in [FLOAT, HYBRID] {
-        let (gpu, folder) = (open_gpu(), fixture(name));
+        let gpu = open_gpu();
+        let folder = fixture(name);
         let request = request(&folder, 300, 24);
         let options = Options { draft: small_model(name), draft_tokens: Some(12), ..from_disk() };
         let budget = minimum(&gpu, &folder, &options, &request);

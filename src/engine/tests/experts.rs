@@ -5,7 +5,8 @@ use crate::{program::Routed, size::KIB, stream::Home};
 
 /// The bytes of the dense weights, of one expert, and the experts that a token uses.
 fn sizes(engine: &Engine) -> (u64, u64, u64) {
-    let (plan, program) = (engine.executor.plan().unwrap(), &engine.executor.planner.program);
+    let plan = engine.executor.plan().unwrap();
+    let program = &engine.executor.planner.program;
     let all = engine.executor.planner.weights.experts[..Routed::MATRICES].iter();
     let chosen =
         program.stages.iter().filter_map(|stage| stage.routed).map(|routed| u64::from(routed.chosen));
@@ -32,7 +33,8 @@ fn a_token_moves_the_dense_weights_and_its_own_experts() {
 
 #[test]
 fn a_long_prompt_moves_each_expert_once() {
-    let (gpu, folder) = (open_gpu(), fixture("mixtral"));
+    let gpu = open_gpu();
+    let folder = fixture("mixtral");
     let mut request = request(&folder, 300, 1);
     let crate::engine::Prompt::Raw(text) = &mut request.prompt else { unreachable!() };
     // Half of the rows choose each expert, which is more than a chunk.
@@ -47,7 +49,8 @@ fn a_long_prompt_moves_each_expert_once() {
 
 #[test]
 fn the_experts_used_most_come_to_live_in_memory() {
-    let (gpu, folder) = (open_gpu(), fixture(EXPERTS));
+    let gpu = open_gpu();
+    let folder = fixture(EXPERTS);
     let request = request(&folder, 1, 2);
     let resident = Options { mode: Mode::Resident, ..undrafted() };
     let expected = run(&gpu, &folder, &resident, &request);
@@ -67,7 +70,8 @@ fn the_experts_used_most_come_to_live_in_memory() {
 
 #[test]
 fn drafts_change_nothing() {
-    let (gpu, folder) = (open_gpu(), fixture("qwen3_5_moe"));
+    let gpu = open_gpu();
+    let folder = fixture("qwen3_5_moe");
     let request = request(&folder, 300, 16);
     let drafted =
         run(&gpu, &folder, &Options { draft: Draft::Ngram, draft_tokens: Some(9), ..from_disk() }, &request);

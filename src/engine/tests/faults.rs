@@ -37,7 +37,9 @@ fn generate_with(engine: &mut Engine, request: &Request, at: usize, act: impl Fn
 
 #[test]
 fn a_nan_in_any_kind_of_weight_is_an_error() {
-    let (gpu, mut tried, mut missed) = (open_gpu(), 0, Vec::new());
+    let gpu = open_gpu();
+    let mut tried = 0;
+    let mut missed = Vec::new();
     for name in ["qwen2", "llama-f16", "llama-nf4", "llama-int8", HYBRID] {
         let copy = copy_of(name);
         let request = request(copy.path(), 5, 1);
@@ -112,8 +114,10 @@ fn a_file_that_shrinks_or_is_rewritten_is_named() {
 #[cfg(unix)]
 #[test]
 fn weights_from_a_file_that_was_swapped_in_are_never_used() {
-    let (gpu, copy) = (open_gpu(), copy_of(FLOAT));
-    let (request, path) = (request(copy.path(), 5, 8), copy.path().join(SHARD));
+    let gpu = open_gpu();
+    let copy = copy_of(FLOAT);
+    let request = request(copy.path(), 5, 8);
+    let path = copy.path().join(SHARD);
     let expected = run(&gpu, copy.path(), &from_disk(), &request);
     let swap = || {
         fs::write(copy.path().join("new"), vec![0; path.metadata().unwrap().len() as usize]).unwrap();
@@ -133,7 +137,8 @@ fn weights_from_a_file_that_was_swapped_in_are_never_used() {
 
 #[test]
 fn an_engine_gives_the_same_answer_after_an_interrupt_at_any_point() {
-    let (gpu, folder) = (open_gpu(), fixture(HYBRID));
+    let gpu = open_gpu();
+    let folder = fixture(HYBRID);
     let request = request(&folder, 5, 3);
     let expected = bits(&run(&gpu, &folder, &undrafted(), &request));
     let mut settings = vec![undrafted(), Options { layers_per_batch: Some(1), ..from_disk() }];

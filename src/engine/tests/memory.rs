@@ -10,7 +10,8 @@ use crate::{
 
 #[test]
 fn weights_that_have_a_home_in_memory_are_read_once() {
-    let (gpu, folder) = (open_gpu(), fixture(ODD_NF4));
+    let gpu = open_gpu();
+    let folder = fixture(ODD_NF4);
     let request = request(&folder, 5, 4);
     for mode in [Mode::Stream, Mode::Resident] {
         let mut engine = load(&gpu, &folder, &Options { mode, ..undrafted() });
@@ -29,7 +30,8 @@ fn weights_that_have_a_home_in_memory_are_read_once() {
 
 #[test]
 fn steady_decoding_allocates_nothing() {
-    let (gpu, folder) = (open_gpu(), fixture(HYBRID));
+    let gpu = open_gpu();
+    let folder = fixture(HYBRID);
     let request = request(&folder, 5, 20);
     let tight = with_vram(minimum(&gpu, &folder, &from_disk(), &request), &from_disk());
     let from_ram = uploads(&gpu).into_iter().map(|upload| Options {
@@ -52,7 +54,8 @@ fn steady_decoding_allocates_nothing() {
 
 #[test]
 fn the_driver_reserves_what_the_ledger_counts() {
-    let (gpu, folder) = (open_gpu(), fixture(FLOAT));
+    let gpu = open_gpu();
+    let folder = fixture(FLOAT);
     let mut engine = load(&gpu, &folder, &from_disk());
     engine.generate(&request(&folder, 5, 2), |_| {}).unwrap();
     assert!(gpu.ledger.used_bytes() <= engine.executor.plan().unwrap().vram_bytes);
@@ -63,7 +66,8 @@ fn the_driver_reserves_what_the_ledger_counts() {
     assert!(before <= gpu.ledger.used_bytes() + 16 * MIB, "{before} reserved");
     let sizes = [5 * MIB, 8 * MIB, 33 * MIB, 9 * MIB + KIB];
     let buffers = sizes.map(|bytes| gpu.allocate("weights", bytes, Usage::Storage).unwrap());
-    let (taken, counted) = (gpu.reserved_bytes().unwrap() - before, sizes.iter().sum::<u64>());
+    let taken = gpu.reserved_bytes().unwrap() - before;
+    let counted = sizes.iter().sum::<u64>();
     assert!((counted..counted + MIB).contains(&taken), "{taken} reserved for {counted}");
     drop(buffers);
     engine.executor.commands.release_buffers().unwrap();
@@ -72,7 +76,9 @@ fn the_driver_reserves_what_the_ledger_counts() {
 
 #[test]
 fn an_automatic_budget_that_runs_out_plans_again_with_less() {
-    let (gpu, folder, auto) = (open_gpu(), fixture(HYBRID), undrafted());
+    let gpu = open_gpu();
+    let folder = fixture(HYBRID);
+    let auto = undrafted();
     let request = request(&folder, 5, 4);
     let expected = run(&gpu, &folder, &auto, &request);
     let least = minimum(&gpu, &folder, &auto, &request);

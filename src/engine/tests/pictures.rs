@@ -17,8 +17,10 @@ fn asking(messages: &[Message]) -> Request {
 
 #[test]
 fn a_prefix_is_reused_only_with_the_same_pictures() {
-    let (gpu, folder) = (open_gpu(), fixture(SEEING));
-    let (first, other) = (showing("grey.png"), showing("palette.png"));
+    let gpu = open_gpu();
+    let folder = fixture(SEEING);
+    let first = showing("grey.png");
+    let other = showing("palette.png");
     let later = |first: &Message| asking(&[first.clone(), Message::assistant("Yes."), Message::user("And?")]);
     let alone = [&first, &other].map(|first| run(&gpu, &folder, &undrafted(), &later(first)));
     assert!(alone[0].prompt_ids == alone[1].prompt_ids && alone[0].logprobs != alone[1].logprobs);
@@ -38,8 +40,10 @@ fn a_prefix_is_reused_only_with_the_same_pictures() {
 
 #[test]
 fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
-    let (gpu, folder) = (open_gpu(), fixture(SEEING));
-    let (text, picture) = (request(&folder, 40, 40), asking(&[showing("turned.png")]));
+    let gpu = open_gpu();
+    let folder = fixture(SEEING);
+    let text = request(&folder, 40, 40);
+    let picture = asking(&[showing("turned.png")]);
     let mut answers = Vec::new();
     // The first budget lends all that it has, and the last has room for both.
     for budget in [560 * KIB, 720 * KIB, 4096 * KIB] {
@@ -49,7 +53,8 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
             engine.submit(request, engine.add_pictures(request, text).unwrap())
         };
         let before = engine.generate(&text, |_| {}).unwrap();
-        let (running, mut reports) = (submit(&mut engine, &text).unwrap(), [None, None]);
+        let running = submit(&mut engine, &text).unwrap();
+        let mut reports = [None, None];
         (0..5).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
         submit(&mut engine, &picture).unwrap();
         while engine.jobs.count() > 0 {
@@ -70,7 +75,8 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
 
 #[test]
 fn drafts_after_a_picture_change_nothing() {
-    let (gpu, folder) = (open_gpu(), fixture(SEEING));
+    let gpu = open_gpu();
+    let folder = fixture(SEEING);
     let request = asking(&[showing("wide.png"), Message::assistant("So."), showing("wide.png")]);
     let expected = run(&gpu, &folder, &undrafted(), &request);
     for draft in [Draft::Ngram, Draft::Mtp] {

@@ -4,7 +4,9 @@ use super::*;
 use crate::{executor::PageCache, size::KIB, stream::uploads};
 
 fn every_placement_gives_the_same_bits(name: &str) {
-    let (gpu, folder, auto) = (open_gpu(), fixture(name), undrafted());
+    let gpu = open_gpu();
+    let folder = fixture(name);
+    let auto = undrafted();
     let request = request(&folder, 5, 6);
     let mut answers = Vec::new();
 
@@ -115,8 +117,10 @@ fn a_cache_that_grows_and_displaces_weights_gives_the_same_bits() {
 
 #[test]
 fn an_answer_ends_in_good_order_when_the_cache_cannot_grow() {
-    let (gpu, folder) = (open_gpu(), fixture(FLOAT));
-    let (request, resident) = (request(&folder, 5, 500), Options { mode: Mode::Resident, ..undrafted() });
+    let gpu = open_gpu();
+    let folder = fixture(FLOAT);
+    let request = request(&folder, 5, 500);
+    let resident = Options { mode: Mode::Resident, ..undrafted() };
     let report =
         run(&gpu, &folder, &with_vram(minimum(&gpu, &folder, &resident, &request), &resident), &request);
     assert!((256..500).contains(&report.token_ids.len()));
@@ -125,7 +129,8 @@ fn an_answer_ends_in_good_order_when_the_cache_cannot_grow() {
 
 #[test]
 fn a_cache_across_several_buffers_gives_the_same_answer() {
-    let (gpu, folder) = (open_gpu(), fixture("llama-f16"));
+    let gpu = open_gpu();
+    let folder = fixture("llama-f16");
     let request = request(&folder, 300, 8);
     let expected = run(&gpu, &folder, &undrafted(), &request);
     let tight = with_vram(minimum(&gpu, &folder, &from_disk(), &request), &from_disk());

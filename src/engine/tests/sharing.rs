@@ -10,7 +10,8 @@ use crate::{
 
 fn together(engine: &mut Engine, requests: &[Request]) -> Vec<Report> {
     let submit = |request| engine.submit(request, engine.model.encode_text(request).unwrap()).unwrap();
-    let (ids, mut reports) = (Vec::from_iter(requests.iter().map(submit)), HashMap::new());
+    let ids = Vec::from_iter(requests.iter().map(submit));
+    let mut reports = HashMap::new();
     while engine.jobs.count() > 0 {
         let mut listener = |id, update: Update| {
             if let Update::Finished(report) = update {
@@ -96,7 +97,8 @@ fn a_second_turn_computes_only_what_is_new() {
 
 #[test]
 fn a_cancelled_request_frees_its_place() {
-    let (gpu, folder) = (open_gpu(), fixture(HYBRID));
+    let gpu = open_gpu();
+    let folder = fixture(HYBRID);
     let requests = variations(&folder);
     let alone = run(&gpu, &folder, &undrafted(), &requests[1]);
     let mut engine = load(&gpu, &folder, &Options { parallel: Some(1), ..undrafted() });
@@ -111,7 +113,8 @@ fn a_cancelled_request_frees_its_place() {
 fn a_kept_prefix_gives_way_to_a_request_that_fits_only_alone() {
     let gpu = open_gpu();
     for name in [FLOAT, HYBRID] {
-        let (folder, resident) = (fixture(name), Options { mode: Mode::Resident, ..undrafted() });
+        let folder = fixture(name);
+        let resident = Options { mode: Mode::Resident, ..undrafted() };
         let base = request(&folder, 300, 2);
         let Prompt::Raw(text) = &base.prompt else { unreachable!() };
         let chat = |start| Request {

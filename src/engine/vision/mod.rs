@@ -82,7 +82,8 @@ impl Vision {
             ids: Vec::new(),
             sight: Sight { pictures: Vec::new(), placeholders },
         };
-        let (mut media, mut ids) = (media.iter(), ids.iter().copied().peekable());
+        let mut media = media.iter();
+        let mut ids = ids.iter().copied().peekable();
         while let Some(token) = ids.next() {
             match placeholders.contains(&token).then(|| media.next()).flatten() {
                 None => prompt.ids.push(token),
@@ -149,8 +150,9 @@ impl Expansion<'_> {
     /// Each pair of frames is a picture between `marks`, after its time.
     fn add_video(&mut self, video: &Video, marks: [u32; 2]) -> Result<()> {
         let numbers = self.preprocessor(true).sample(video);
-        let (mut pairs, mut frames, mut size) =
-            (numbers.chunks(PATCH_FRAMES as usize).peekable(), Vec::new(), None);
+        let mut pairs = numbers.chunks(PATCH_FRAMES as usize).peekable();
+        let mut frames = Vec::new();
+        let mut size = None;
         video.decode(&numbers, |frame| {
             let count = (numbers.len() as u32).next_multiple_of(PATCH_FRAMES);
             let fixed = size.map_or_else(|| self.size(&video.name, frame.dimensions().into(), count), Ok)?;

@@ -20,10 +20,12 @@ impl Patches {
         let [across, down] = picture.grid;
         let side = picture.frame(0).width() / (across * MERGE);
         let places = Vec::from_iter((0..across * down * MERGE * MERGE).map(|patch| {
-            let (token, within) = (patch / (MERGE * MERGE), patch % (MERGE * MERGE));
+            let token = patch / (MERGE * MERGE);
+            let within = patch % (MERGE * MERGE);
             [token / across * MERGE + within / MERGE, token % across * MERGE + within % MERGE]
         }));
-        let (mut pixels, mut embeddings) = (Vec::new(), vec![0.0; places.len() * table[0].len()]);
+        let mut pixels = Vec::new();
+        let mut embeddings = vec![0.0; places.len() * table[0].len()];
         for (&[row, column], embedding) in places.iter().zip(embeddings.chunks_mut(table[0].len())) {
             for (channel, values) in preprocessor.values.iter().enumerate() {
                 for frame in (0..PATCH_FRAMES).map(|time| picture.frame(time)) {

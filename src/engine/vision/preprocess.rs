@@ -56,7 +56,8 @@ impl Preprocessor {
         let size = config.section("size")?.unwrap_or_else(|| config.clone());
         // Despite their names, the edges are areas.
         let area = |name, edge| config.get::<u64>(name)?.map_or_else(|| size.require(edge), Ok);
-        let (least, most) = (area("min_pixels", "shortest_edge")?, area("max_pixels", "longest_edge")?);
+        let least = area("min_pixels", "shortest_edge")?;
+        let most = area("max_pixels", "longest_edge")?;
         let frames = [config.size_or("min_frames", 4)?, config.size_or("max_frames", 768)?];
         if least > MAX_PIXELS.min(most) || most == 0 || frames[1] < frames[0].max(2) || frames[1] > MAX_FRAMES
         {
@@ -79,13 +80,15 @@ impl Preprocessor {
                 "{name} is {width} x {height}, but one side may be at most {MAX_ASPECT} times the other; crop it"
             )));
         }
-        let (unit, mut sides) = (f64::from(self.unit), [width, height].map(f64::from));
+        let unit = f64::from(self.unit);
+        let mut sides = [width, height].map(f64::from);
         if frames > 1 && width.min(height) < self.unit {
             sides = sides.map(|side| (side * (unit / f64::from(width.min(height)))).floor());
         }
         let frames = f64::from(frames);
         let most = self.most_pixels.min(cap as f64 * frames);
-        let (least, pixels) = (self.least_pixels.min(most), frames * sides[0] * sides[1]);
+        let least = self.least_pixels.min(most);
+        let pixels = frames * sides[0] * sides[1];
         let shrunk = sides.map(|side| (side / (pixels / most).sqrt() / unit).floor().max(1.0));
         let mut units = sides.map(|side| (side / unit).round_ties_even());
         let area = |units: [f64; 2]| units[0] * units[1] * unit * unit;

@@ -89,7 +89,9 @@ impl Overlay for Sight {
     fn position(&self, index: u32) -> [u32; 3] {
         let mut lag = 0;
         for picture in self.pictures.iter().take_while(|picture| picture.start <= index) {
-            let ([across, down], offset, start) = (picture.grid, index - picture.start, picture.start - lag);
+            let [across, down] = picture.grid;
+            let offset = index - picture.start;
+            let start = picture.start - lag;
             if offset < across * down {
                 return [start, start + offset / across, start + offset % across];
             }

@@ -81,11 +81,15 @@ impl Tower {
         planner.budget.vram_bytes = model.planner.budget.vram_bytes.saturating_sub(Commands::BYTES);
         let current = planner.plan(Self::demand(rows), None).ok().filter(|plan| plan.capacity.rows >= rows);
         let mut executor = model.lend(planner, current.map_or_else(|| self.plan(rows), Ok)?)?;
-        let (table, mut done, mut rest) = (self.position_table()?, 0, &mut pictures[..]);
+        let table = self.position_table()?;
+        let mut done = 0;
+        let mut rest = &mut pictures[..];
         while !rest.is_empty() {
-            let (mut count, mut taken) = (0, 0);
+            let mut count = 0;
+            let mut taken = 0;
             while let Some(more) = rest.get(count).map(room).filter(|more| taken + more <= rows) {
-                (count, taken) = (count + 1, taken + more);
+                count = count + 1;
+                taken = taken + more;
             }
             let batch;
             (batch, rest) = rest.split_at_mut(count);
