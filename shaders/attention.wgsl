@@ -32,7 +32,7 @@ const HIDDEN = -1e30;
 @group(0) @binding(0) var<uniform> p: Parameters;
 #include "common/rows.wgsl"
 @group(0) @binding(2) var<storage, read> queries: array<vec4<f32>>; // [row, head, quad]
-@group(0) @binding(3) var<storage, read> cache: array<vec2<u32>>;   // [slot, KV head, key or value, quad]
+@group(0) @binding(3) var<storage, read> cache: array<${"u32" if Q8 else "vec2<u32>"}>; // [slot, KV head, entry]
 // [row, head, split, quad], with one more quad for (largest score, sum of weights)
 @group(0) @binding(4) var<storage, read_write> partials: array<vec4<f32>>;
 
@@ -42,9 +42,30 @@ var<workgroup> entries: array<u32, 64>;                      // where each key s
 var<workgroup> largest: array<f32, ${queries}>;
 var<workgroup> rescale: array<f32, ${queries}>;
 
-fn cache_quad(at: u32) -> vec4<f32> {
-    let bits = cache[at];
+// `side` is 0 for a key and 1 for a value.
+#if Q8
+const ENTRY = 2u * QUADS + (QUADS + 7u) / 8u;
+
+fn cache_quad(entry: u32, side: u32, quad: u32) -> vec4<f32> {
+    let sizes = cache[entry + 2u * QUADS + quad / 8u];
+    return unpack4x8snorm(cache[entry + side * QUADS + quad]) * bitcast<f32>((sizes >> (16u * side)) << 16u);
+}
+#else
+const ENTRY = 2u * QUADS;
+
+fn cache_quad(entry: u32, side: u32, quad: u32) -> vec4<f32> {
+    let bits = cache[entry + side * QUADS + quad];
     return vec4(unpack2x16float(bits.x), unpack2x16float(bits.y));
+}
+#endif
+
+// Whether the bound buffer has any of the 64 keys from `base`.
+fn holds_any(pages_at: u32, base: u32, end: u32) -> bool {
+    var found = false;
+#for page in range(4)
+    found |= tables[pages_at + min(base + ${16 * page}u, end - 1u) / PAGE_TOKENS] * PAGE_TOKENS - p.first_slot < p.slots;
+#endfor
+    return found;
 }
 
 fn sees(row: u32, key: u32) -> bool {
@@ -53,7 +74,7 @@ fn sees(row: u32, key: u32) -> bool {
         return key + p.window > row_field(row, ROW_POSITION);
     }
     let bit = key - trunk;
-    return bit < 128u && ((row_field(row, ROW_BRANCH + bit / 32u % 4u) >> (bit % 32u)) & 1u) != 0u;
+    return bit < 128u && ((row_field(row, ROW_ANCESTORS + bit / 32u % 4u) >> (bit % 32u)) & 1u) != 0u;
 }
 
 @compute @workgroup_size(64)
@@ -94,17 +115,20 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
     workgroupBarrier();
 
     for (var base = start; base < end; base += 64u) {
+        if !holds_any(pages_at, base, end) {
+            continue;
+        }
         let key = min(base + thread, end - 1u);
         let slot = tables[pages_at + key / PAGE_TOKENS] * PAGE_TOKENS + key % PAGE_TOKENS - p.first_slot;
         let present = base + thread < end && slot < p.slots;
-        let entry = (select(0u, slot, present) * p.kv_heads + kv_head) * 2u * QUADS;
+        let entry = (select(0u, slot, present) * p.kv_heads + kv_head) * ENTRY;
         entries[thread] = entry;
 #for q in range(queries)
         var score${q} = 0.0;
 #endfor
         if present {
             for (var i = 0u; i < QUADS; i++) {
-                let key_quad = cache_quad(entry + i);
+                let key_quad = cache_quad(entry, 0u, i);
 #for q in range(queries)
                 score${q} += dot(key_quad, scaled[${q}u * QUADS + i]);
 #endfor
@@ -139,7 +163,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
             summary${o} = vec4(largest[query${o}], summary${o}.y * rescale[query${o}], 0.0, 0.0);
 #endfor
             for (var i = 0u; i < count; i++) {
-                let value = cache_quad(entries[i] + QUADS + quad);
+                let value = cache_quad(entries[i], 1u, quad);
 #for o in range(own_queries)
                 let weight${o} = scores[query${o} * 65u + i];
                 output${o} = fma(vec4(weight${o}), value, output${o});

@@ -11,8 +11,9 @@ struct Parameters {
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) at: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    tile = p.tile;
     prepare_decoder(thread);
-    if at.x < p.tile.cols {
-        y[at.y * p.tile.cols + at.x] = weight_at(at.y, at.x);
+    if at.x < cols() {
+        y[at.y * cols() + at.x] = weight_at(at.y, at.x);
     }
 }

@@ -91,7 +91,7 @@ fn redo_in_single_precision(first_token: u32, first_row: u32, thread: u32) {
             continue;
         }
         var sum = 0.0;
-        for (var at = 0u; at * ${GROUP}u < p.tile.cols; at++) {
+        for (var at = 0u; at * ${GROUP}u < cols(); at++) {
             let group = load_group(row, at);
 #for q in range(GROUP // 4)
             sum = add_products(sum, group_quad(group.bits, ${q}u) * group.scale, input_quad(token, at * ${GROUP // 4}u + ${q}u));
@@ -115,7 +115,7 @@ fn store_if_sound(first_token: u32, first_row: u32, token: u32, row: u32, sum: f
 
 // Past the edge it repeats the last row or token; past the last column, weights are zero.
 fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
-    let last_group = (p.tile.cols - 1u) / ${GROUP}u;
+    let last_group = (cols() - 1u) / ${GROUP}u;
 #for first in weight_loads
     if ${first}u + thread < ${BLOCK_ROWS * step_groups}u {
         let row = (${first}u + thread) / ${step_groups}u;
@@ -132,7 +132,7 @@ fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
 #endfor
     }
 #endfor
-    let quad = min(step * 8u + thread % 8u, (p.tile.cols - 1u) / 4u);
+    let quad = min(step * 8u + thread % 8u, (cols() - 1u) / 4u);
 #for first in input_loads
     if ${first}u + thread < ${BLOCK_TOKENS * 8}u {
         let token = (${first}u + thread) / 8u;
@@ -151,6 +151,7 @@ fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
 #set token_threads = BLOCK_TOKENS // TOKENS
 @compute @workgroup_size(${THREADS})
 fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    tile = p.tile;
     prepare_decoder(thread);
     let first_row = p.first_row + workgroup.y * ${BLOCK_ROWS}u;
     let first_token = workgroup.x * ${BLOCK_TOKENS}u;
@@ -162,7 +163,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 #endfor
 #endfor
 
-    for (var step = 0u; step * 32u < p.tile.cols; step++) {
+    for (var step = 0u; step * 32u < cols(); step++) {
         load_step(step, first_row, first_token, thread);
 #for t in range(TOKENS) if MATH == 1
 #for r in range(ROWS)
@@ -217,6 +218,7 @@ fn main(
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
+    tile = p.tile;
     prepare_decoder(thread);
     let first_row = p.first_row + workgroup.y * ${BLOCK_ROWS}u;
     let first_token = workgroup.x * ${BLOCK_TOKENS}u;
@@ -228,7 +230,7 @@ fn main(
 #endfor
 #endfor
 
-    for (var step = 0u; step * 32u < p.tile.cols; step++) {
+    for (var step = 0u; step * 32u < cols(); step++) {
         load_step(step, first_row, first_token, thread);
 #for col in range(0, 32, SIDE)
         {

@@ -4,28 +4,49 @@
 // rows, a group each, so their loads are adjacent; each weight is decoded once for all the tokens.
 // With GROUP_WORDS under 4, a quantized group is only eight weights. Neighbours' inputs then lie
 // 32 bytes apart, not 64 or 128, and a load touches up to a quarter as many cache lines.
-// Workgroups: x over tokens, y over rows.
+// Workgroups: x over tokens, y over rows. With ROUTED: x over routes, and z over a matrix's tiles.
 
 #include "common/product.wgsl"
 #include "common/reduce.wgsl"
 
 fn run(workgroup: vec3<u32>, thread: u32) {
+    let block_row = (workgroup.y * ${THREADS // LANES}u + thread / ${LANES}u) * ${ROWS}u;
+#if ROUTED
+    let route = p.first_route + workgroup.x;
+    let entry = p.directory_at + (choices[p.choices_at + 2u * route] * p.tiles_each + workgroup.z) * 20u;
+    let end_row = directory[entry + 17u];
+    if directory[entry + 18u] != p.slab || workgroup.y * ${THREADS // LANES * ROWS}u >= end_row {
+        return;
+    }
+    tile = Tile(
+#for field in range(16)
+        ${"bitcast<f32>" if field == 10 else ""}(directory[entry + ${field}u]),
+#endfor
+    );
+    let row = block_row;
+    let token = p.first_input + route / p.routes_per_input;
+    let last_token = token;
+#else
+    tile = p.tile;
+    let end_row = p.end_row;
+    let row = p.first_row + block_row;
+    let token = workgroup.x * ${TOKENS}u;
+    let last_token = p.tokens - 1u;
+#endif
     prepare_decoder(thread);
     let lane = thread % ${LANES}u;
-    let row = p.first_row + (workgroup.y * ${THREADS // LANES}u + thread / ${LANES}u) * ${ROWS}u;
-    let token = workgroup.x * ${TOKENS}u;
     // Past the edge, a thread repeats the last row or token and stores nothing.
 #for r in range(ROWS)
-    let row${r} = min(row + ${r}u, p.end_row - 1u);
+    let row${r} = min(row + ${r}u, end_row - 1u);
 #endfor
 #for t in range(TOKENS)
-    let token${t} = min(token + ${t}u, p.tokens - 1u);
+    let token${t} = min(token + ${t}u, last_token);
 #for r in range(ROWS)
     var sum${t}_${r} = 0.0;
 #endfor
 #endfor
 
-    let group_count = (p.tile.cols + ${GROUP - 1}u) / ${GROUP}u;
+    let group_count = (cols() + ${GROUP - 1}u) / ${GROUP}u;
     for (var group = lane; group < group_count; group += ${LANES}u) {
 #for r in range(ROWS)
         let group${r} = load_group(row${r}, group);
@@ -70,7 +91,13 @@ fn run(workgroup: vec3<u32>, thread: u32) {
     if lane == 0u {
 #for t in range(TOKENS)
 #for r in range(ROWS)
+#if ROUTED
+        if row + ${r}u < end_row {
+            combine_into(route * p.y_width + directory[entry + 16u] + row + ${r}u, total0_${r});
+        }
+#else
         store(token + ${t}u, row + ${r}u, total${t}_${r});
+#endif
 #endfor
 #endfor
     }

@@ -6,17 +6,17 @@
 use std::hint::black_box;
 
 use crate::{
-    check::weights::RandomMatrix,
-    checkpoint::Format,
+    backend::gpu::kernels::catalogue::{catalogue, rx6400},
+    check::weights::random_matrix,
     compress::quantize,
-    engine::{Sampler, Sampling},
     error::Result,
-    kernels::catalogue::{catalogue, rx6400},
     media::{RgbImage, resize},
+    plan::{Buckets, place},
     program::Rope,
+    quant::Format,
     random::Random,
+    sampling::{Sampler, Sampling},
     size::KIB,
-    stream::{Parcels, place},
 };
 
 pub struct Shader {
@@ -52,15 +52,15 @@ pub fn host_work() -> Result<Vec<Work>> {
     let logits = Vec::from_iter(Random::new(0).values(248_320).iter().map(|value| 15.0 * value));
     let weights = Random::new(0).values(1 << 20);
     let picture = RgbImage::new(4000, 3000);
-    let matrices = vec![RandomMatrix::new(Format::Nf4Nested, 1024, 1024, 64).0; 560];
+    let matrices = vec![random_matrix(Format::Nf4Nested, 1024, 1024, 64); 560];
     let rope = Rope { frequencies: vec![0.1; 64], axes: vec![0; 64], magnitude: 1.0 };
     Ok(vec![
         work("draw a token among 248,320", move || sampler.draw(&logits)),
         work("rotary angles for 256 rows", move || {
-            Vec::from_iter((0..256).flat_map(|row| rope.turns([row; 3])))
+            Vec::from_iter((0..256).flat_map(|row| rope.cos_sin([row; 3])))
         }),
         work("cut and place 560 matrices", move || {
-            place(&Parcels::cut(&matrices, 400 * KIB), 1 << 26, 1 << 27)
+            place(&Buckets::cut(&matrices, 400 * KIB), 1 << 26, 1 << 27)
         }),
         work("quantize a million weights to NF4", move || quantize::nf4(&weights, &mut vec![0.0; 1 << 14])),
         work("scale 12 megapixels down to one", move || resize(&picture, [1152, 864])),

@@ -19,6 +19,7 @@
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
+mod backend;
 mod batch;
 mod bench;
 mod check;
@@ -27,35 +28,39 @@ mod cli;
 mod compress;
 #[doc(hidden)]
 pub mod development;
+mod draft;
 mod engine;
 mod error;
-mod executor;
-mod gpu;
-mod kernels;
+mod kv;
 mod media;
 mod model;
 mod oracle;
+mod plan;
 mod program;
+mod quant;
 mod question;
 mod random;
+mod runtime;
+mod sampling;
+mod scheduler;
 mod server;
 mod size;
 mod small_file;
-mod stream;
 mod system;
 mod text;
 mod trace;
 mod tune;
+mod vision;
+mod weights;
 
+pub use backend::{Api as Backend, DeviceInfo, Upload, tables::CacheType};
 /// The `sluice` binary's entry point, which is no part of the library's interface.
 #[doc(hidden)]
 pub use cli::main as run_command_line;
 pub use compress::Compression;
-pub use engine::{
-    Draft, Drafting, Engine, Event, FinishReason, Options, Placement, Profile, Report, Request, Sampling,
-};
+pub use engine::{Draft, Drafting, Engine, Options, Placement, Profile, Report, Request};
 pub use error::{Error, Result};
-pub use executor::Mode;
-pub use gpu::{Backend, DeviceInfo};
-pub use stream::Upload;
+pub use plan::Mode;
+pub use sampling::Sampling;
+pub use scheduler::{Event, FinishReason};
 pub use text::Message;

@@ -9,8 +9,8 @@ use crate::{
     checkpoint::Config,
     engine::{Engine, Model, Options, Request},
     error::{Error, Result},
-    executor::Mode,
     media::Media,
+    plan::Mode,
     text::Message,
 };
 
@@ -30,7 +30,7 @@ struct Answer {
 }
 
 impl Checker<'_> {
-    pub fn fixtures(&mut self, root: &Path, options: &Options) -> Result<()> {
+    pub fn fixtures(&mut self, root: &Path, options: &Options, modes: &[Mode]) -> Result<()> {
         let entries = std::fs::read_dir(root).map_err(Error::io("read", root))?;
         let mut folders = Vec::from_iter(entries.flatten().map(|entry| entry.path()));
         folders.retain(|folder| folder.join("expected.json").is_file());
@@ -42,7 +42,8 @@ impl Checker<'_> {
             )));
         }
         for folder in folders {
-            for (mode, how) in [(Mode::Resident, "resident"), (Mode::Stream, "streamed")] {
+            for &mode in modes {
+                let how = if mode == Mode::Stream { "streamed" } else { "resident" };
                 let outcome = self.fixture(&folder, &Options { mode, ram_bytes: Some(0), ..options.clone() });
                 self.note(format!("{} {how}", folder.file_name().unwrap_or_default().display()), outcome)?;
             }
@@ -58,7 +59,7 @@ impl Checker<'_> {
         // A video would need ffmpeg, and runs no other kernel than an image does.
         answers.retain(|answer| !answer.files.iter().any(|file| file.ends_with(".mkv")));
         let model = Model::locate(&folder.to_string_lossy(), options)?;
-        let mut engine = Engine::load(model, &self.rig.commands.gpu, options, Instant::now())?;
+        let mut engine = Engine::load(model, &self.harness.device, options, Instant::now())?;
         let mut worst = 0.0f32;
         for Answer { prompt, raw, system, files, token_ids, logprobs } in answers {
             let images =

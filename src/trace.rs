@@ -3,7 +3,10 @@
 use std::{
     io::Write,
     path::Path,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -54,6 +57,7 @@ pub struct Counts {
     pub expert_ram_bytes: u64,
     pub dispatches: u64,
     pub submissions: u64,
+    pub gpu_waits: u64,
     pub passes: u64,
     pub read_seconds: f64,
     pub upload_seconds: f64,
@@ -72,6 +76,7 @@ impl Counts {
             expert_ram_bytes: self.expert_ram_bytes - earlier.expert_ram_bytes,
             dispatches: self.dispatches - earlier.dispatches,
             submissions: self.submissions - earlier.submissions,
+            gpu_waits: self.gpu_waits - earlier.gpu_waits,
             passes: self.passes - earlier.passes,
             read_seconds: self.read_seconds - earlier.read_seconds,
             upload_seconds: self.upload_seconds - earlier.upload_seconds,
@@ -175,6 +180,24 @@ impl Trace {
         std::fs::File::create(path)
             .and_then(|mut file| writeln!(file, "{{\"traceEvents\":[\n{}\n]}}", events.join(",\n")))
             .map_err(Error::io("write", path))
+    }
+}
+
+/// How work is watched from outside: where it notes its time, and how it is told to stop.
+#[derive(Clone, Default)]
+pub struct Monitor {
+    pub trace: Arc<Trace>,
+    pub interrupt: Arc<AtomicBool>,
+}
+
+impl Monitor {
+    /// With a trace of its own.
+    pub fn new(interrupt: &Arc<AtomicBool>) -> Self {
+        Self { trace: Arc::default(), interrupt: interrupt.clone() }
+    }
+
+    pub fn check_interrupt(&self) -> Result<()> {
+        if self.interrupt.load(Ordering::Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
     }
 }
 

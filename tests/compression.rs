@@ -105,10 +105,10 @@ fn refusal(output: Output) -> String {
 
 fn answer(mut command: Command) -> Value {
     let report: Value = serde_json::from_slice(&succeeded(command.output().unwrap()).stdout).unwrap();
-    let homes =
+    let tiers =
         ["vram_bytes", "ram_bytes", "disk_bytes"].map(|home| report["placement"][home].as_u64().unwrap());
     json!({"prompt": report["prompt_ids"], "tokens": report["token_ids"], "logprobs": report["logprobs"],
-        "weight_bytes": homes.iter().sum::<u64>()})
+        "weight_bytes": tiers.iter().sum::<u64>()})
 }
 
 fn each_file<T>(folder: &Path, read: impl Fn(&Path) -> T) -> BTreeMap<String, T> {

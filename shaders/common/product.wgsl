@@ -1,6 +1,21 @@
 // What both matrix products share: y[token, row] (combined with) sum over col of
 // x[token, col] * W[row, col] + bias[row], for a range of one tile's rows.
 
+#if ROUTED
+// The tile is that of the expert which a route chose, and the route's number is y's token.
+struct Parameters {
+    cols: u32,
+    y_width: u32,
+    combine: u32,
+    slab: u32, // which of the experts' buffers is bound
+    directory_at: u32,
+    tiles_each: u32,
+    choices_at: u32,
+    first_route: u32,
+    first_input: u32,
+    routes_per_input: u32,
+}
+#else
 struct Parameters {
     tile: Tile,
     first_row: u32,
@@ -11,6 +26,7 @@ struct Parameters {
     bias_at: u32,
     combine: u32,
 }
+#endif
 
 const NO_BIAS = 0xffffffffu;
 const ADD = 1u;
@@ -20,7 +36,12 @@ const GATE = 2u;
 #include "common/tile.wgsl"
 #include "common/activations.wgsl"
 @group(0) @binding(3) var<storage, read> x: array<${"Loaded" if WIDE else "f32"}>; // [token, col]
+#if ROUTED
+@group(0) @binding(4) var<storage, read> choices: array<u32>;   // [route, (expert, weight)]
+@group(0) @binding(6) var<storage, read> directory: array<u32>; // [expert, tile, (Tile, first row, rows, slab, bytes)]
+#else
 @group(0) @binding(4) var<storage, read> vectors: array<f32>;
+#endif
 @group(0) @binding(5) var<storage, read_write> y: array<f32>; // [token, y_width]
 
 struct Group {
@@ -31,13 +52,13 @@ struct Group {
 #if WIDE
 // Rows are whole groups, so a group is one load with one scale.
 fn load_group(row: u32, group: u32) -> Group {
-    let index = row * (p.tile.cols / ${GROUP}u) + group;
+    let index = row * (cols() / ${GROUP}u) + group;
 #if GROUP_WORDS == 1
-    let bits = vec4(words[index], 0u, 0u, 0u);
+    let bits = vec4(word_at(index), 0u, 0u, 0u);
 #elif GROUP_WORDS == 2
-    let bits = vec4(words[2u * index], words[2u * index + 1u], 0u, 0u);
+    let bits = vec4(word_at(2u * index), word_at(2u * index + 1u), 0u, 0u);
 #else
-    let bits = words_of(groups[index]);
+    let bits = words_at(index);
 #endif
     return Group(bits, scale_at(row, group * ${GROUP}u));
 }
@@ -47,13 +68,13 @@ fn group_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {
 }
 
 fn input_quad(token: u32, quad: u32) -> vec4<f32> {
-    return bitcast<vec4<f32>>(words_of(x[token * (p.tile.cols / 4u) + quad]));
+    return bitcast<vec4<f32>>(words_of(x[token * (cols() / 4u) + quad]));
 }
 #else
 // Any width: a group is four weights decoded one by one, with zeros past the row's end.
 fn load_group(row: u32, group: u32) -> Group {
     let wanted = group * 4u + vec4(0u, 1u, 2u, 3u);
-    let col = min(wanted, vec4(p.tile.cols - 1u));
+    let col = min(wanted, vec4(cols() - 1u));
     let weights = vec4(weight_at(row, col.x), weight_at(row, col.y), weight_at(row, col.z), weight_at(row, col.w));
     return Group(bitcast<vec4<u32>>(select(vec4(0.0), weights, wanted == col)), 1.0);
 }
@@ -63,7 +84,7 @@ fn group_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {
 }
 
 fn input_quad(token: u32, quad: u32) -> vec4<f32> {
-    let at = token * p.tile.cols + min(quad * 4u + vec4(0u, 1u, 2u, 3u), vec4(p.tile.cols - 1u));
+    let at = token * cols() + min(quad * 4u + vec4(0u, 1u, 2u, 3u), vec4(cols() - 1u));
     return vec4(x[at.x], x[at.y], x[at.z], x[at.w]);
 }
 #endif
@@ -73,15 +94,8 @@ fn add_products(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.x, b.x, fma(a.y, b.y, fma(a.z, b.z, fma(a.w, b.w, sum))));
 }
 
-fn store(token: u32, row: u32, sum: f32) {
-    if token >= p.tokens || row >= p.end_row {
-        return;
-    }
+fn combine_into(at: u32, sum: f32) {
     var value = sum;
-    if p.bias_at != NO_BIAS {
-        value += vectors[p.bias_at + p.y_at + row];
-    }
-    let at = token * p.y_width + p.y_at + row;
     if p.combine == ADD {
         value += y[at];
     } else if p.combine == GATE {
@@ -90,3 +104,16 @@ fn store(token: u32, row: u32, sum: f32) {
     }
     y[at] = value;
 }
+
+#if not ROUTED
+fn store(token: u32, row: u32, sum: f32) {
+    if token >= p.tokens || row >= p.end_row {
+        return;
+    }
+    var value = sum;
+    if p.bias_at != NO_BIAS {
+        value += vectors[p.bias_at + p.y_at + row];
+    }
+    combine_into(token * p.y_width + p.y_at + row, value);
+}
+#endif

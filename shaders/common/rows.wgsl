@@ -1,6 +1,7 @@
 // The pass's row descriptions and page tables, and the layout of the KV cache.
 //
-// A cache slot holds one token: for each KV head, its key and then its value, as 16-bit floats.
+// A cache slot holds one token: for each KV head, an entry of its key and then its value, as 16-bit
+// floats. With Q8 they are bytes, and a word follows for each 32: their largest magnitudes, as bfloat16.
 // A dispatch sees one of the cache's buffers, which holds `slots` slots from `first_slot`.
 
 const PAGE_TOKENS = 16u;
@@ -9,7 +10,7 @@ const ROW_SLOT = 0u;     // where this row's key and value go
 const ROW_PAGES = 1u;    // where its sequence's page table starts in `tables`
 const ROW_POSITION = 2u;
 const ROW_TRUNK = 3u;    // it sees every entry of its sequence before this one...
-const ROW_BRANCH = 4u;   // ...and, of the next 128, those whose bits are set here
+const ROW_ANCESTORS = 4u;   // ...and, of the next 128, those whose bits are set here
 
 @group(0) @binding(1) var<storage, read> tables: array<u32>;
 

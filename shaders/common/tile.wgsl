@@ -20,7 +20,7 @@ struct Tile {
     nested_skip: u32,
     nested_shift: u32,
     nested_offset: f32,
-    unused: u32,
+    start: u32, // in the buffer, with ROUTED
     // For blocks that are rectangles.
     row_skip: u32,
     row_shift: u32,
@@ -46,16 +46,32 @@ fn words_of(loaded: Loaded) -> vec4<u32> {
 @group(0) @binding(1) var<storage, read> groups: array<Loaded>;
 @group(0) @binding(2) var<storage, read> words: array<u32>; // the same bytes
 
+// The entry point sets it before anything else.
+var<private> tile: Tile;
+
+fn cols() -> u32 {
+    return ${"p.cols" if ROUTED else "p.tile.cols"};
+}
+
+fn word_at(index: u32) -> u32 {
+    return words[${"tile.start + " if ROUTED else ""}index];
+}
+
+// The sixteen bytes from `16 * index`.
+fn words_at(index: u32) -> vec4<u32> {
+    return words_of(groups[${"tile.start / 4u + " if ROUTED else ""}index]);
+}
+
 fn float_at(word: u32) -> f32 {
-    return bitcast<f32>(words[word]);
+    return bitcast<f32>(word_at(word));
 }
 
 fn byte_at(first_word: u32, index: u32) -> u32 {
-    return (words[first_word + index / 4u] >> (index % 4u * 8u)) & 0xffu;
+    return (word_at(first_word + index / 4u) >> (index % 4u * 8u)) & 0xffu;
 }
 
 #include "decode/" ~ ["f32", "f16", "bf16", "four_bit", "int8", "fp8"][FORMAT] ~ ".wgsl"
 
 fn weight_at(row: u32, col: u32) -> f32 {
-    return unpack_one(row * p.tile.cols + col) * scale_at(row, col);
+    return unpack_one(row * cols() + col) * scale_at(row, col);
 }

@@ -13,5 +13,5 @@ fn unpack_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {
 }
 
 fn unpack_one(index: u32) -> f32 {
-    return bitcast<f32>(words[index / 2u] >> (index % 2u * 16u) << 16u);
+    return bitcast<f32>(word_at(index / 2u) >> (index % 2u * 16u) << 16u);
 }

@@ -11,5 +11,5 @@ fn unpack_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {
 }
 
 fn unpack_one(index: u32) -> f32 {
-    return unpack2x16float(words[index / 2u] >> (index % 2u * 16u)).x;
+    return unpack2x16float(word_at(index / 2u) >> (index % 2u * 16u)).x;
 }

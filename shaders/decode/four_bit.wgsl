@@ -13,7 +13,7 @@ var<workgroup> values: array<f32, 16>;
 
 fn prepare_decoder(thread: u32) {
     if thread < 16u {
-        values[thread] = float_at(p.tile.table_at + thread);
+        values[thread] = float_at(tile.table_at + thread);
     }
     workgroupBarrier();
 }
@@ -28,7 +28,7 @@ var<private> value${i}: f32;
 
 fn prepare_decoder(thread: u32) {
 #for i in range(16)
-    value${i} = float_at(p.tile.table_at + ${i}u);
+    value${i} = float_at(tile.table_at + ${i}u);
 #endfor
 }
 
@@ -46,7 +46,7 @@ var<workgroup> pairs: array<vec2<f32>, 256>;
 
 fn prepare_decoder(thread: u32) {
     for (var byte = thread; byte < 256u; byte += ${THREADS}u) {
-        pairs[byte] = vec2(float_at(p.tile.table_at + byte / 16u), float_at(p.tile.table_at + byte % 16u));
+        pairs[byte] = vec2(float_at(tile.table_at + byte / 16u), float_at(tile.table_at + byte % 16u));
     }
     workgroupBarrier();
 }
@@ -59,8 +59,8 @@ var<private> low_value: f32;
 var<private> high_value: f32;
 
 fn prepare_decoder(thread: u32) {
-    low_value = float_at(p.tile.table_at + thread % 8u);
-    high_value = float_at(p.tile.table_at + thread % 8u + 8u);
+    low_value = float_at(tile.table_at + thread % 8u);
+    high_value = float_at(tile.table_at + thread % 8u + 8u);
 }
 
 fn value_of(word: u32, shift: u32) -> f32 {
@@ -70,12 +70,12 @@ fn value_of(word: u32, shift: u32) -> f32 {
 #endif
 
 fn scale_at(row: u32, col: u32) -> f32 {
-    let block = (p.tile.block_skip + row * p.tile.cols + col) >> p.tile.block_shift;
+    let block = (tile.block_skip + row * cols() + col) >> tile.block_shift;
 #if NESTED
-    let outer = float_at(p.tile.nested_scales_at + ((p.tile.nested_skip + block) >> p.tile.nested_shift));
-    return float_at(p.tile.nested_table_at + byte_at(p.tile.scales_at, block)) * outer + p.tile.nested_offset;
+    let outer = float_at(tile.nested_scales_at + ((tile.nested_skip + block) >> tile.nested_shift));
+    return float_at(tile.nested_table_at + byte_at(tile.scales_at, block)) * outer + tile.nested_offset;
 #else
-    return float_at(p.tile.scales_at + block);
+    return float_at(tile.scales_at + block);
 #endif
 }
 
@@ -95,6 +95,6 @@ fn unpack_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {
 }
 
 fn unpack_one(index: u32) -> f32 {
-    let code = index + p.tile.code_skip;
-    return value_of(words[code / 8u], ((code % 8u) ^ 1u) * 4u);
+    let code = index + tile.code_skip;
+    return value_of(word_at(code / 8u), ((code % 8u) ^ 1u) * 4u);
 }

@@ -3,15 +3,15 @@
 fn prepare_decoder(thread: u32) {}
 
 fn scale_at(row: u32, col: u32) -> f32 {
-    let block = ((p.tile.row_skip + row) >> p.tile.row_shift) * p.tile.row_blocks + (col >> p.tile.block_shift);
-    if p.tile.scale_type == 0u {
-        return float_at(p.tile.scales_at + block);
+    let block = ((tile.row_skip + row) >> tile.row_shift) * tile.row_blocks + (col >> tile.block_shift);
+    if tile.scale_type == 0u {
+        return float_at(tile.scales_at + block);
     }
-    if p.tile.scale_type == 3u {
-        return bitcast<f32>(byte_at(p.tile.scales_at, block) << 23u);
+    if tile.scale_type == 3u {
+        return bitcast<f32>(byte_at(tile.scales_at, block) << 23u);
     }
-    let bits = words[p.tile.scales_at + block / 2u] >> (block % 2u * 16u);
-    return select(bitcast<f32>(bits << 16u), unpack2x16float(bits).x, p.tile.scale_type == 1u);
+    let bits = word_at(tile.scales_at + block / 2u) >> (block % 2u * 16u);
+    return select(bitcast<f32>(bits << 16u), unpack2x16float(bits).x, tile.scale_type == 1u);
 }
 
 // Each code is the top byte of a word. No step makes a subnormal float, which a GPU may flush.

@@ -3,7 +3,7 @@
 fn prepare_decoder(thread: u32) {}
 
 fn scale_at(row: u32, col: u32) -> f32 {
-    return float_at(p.tile.scales_at + row) * (1.0 / 127.0);
+    return float_at(tile.scales_at + row) * (1.0 / 127.0);
 }
 
 fn unpack_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {

@@ -4,8 +4,9 @@ use serde_json::{Map, Value, json};
 
 use super::input::{Fields, Line};
 use crate::{
-    engine::{Choice, Model, Report},
+    engine::{Model, Report},
     question::{Defaults, Endpoint, Form, Question, Refusal, answers},
+    scheduler::Choice,
     text::Reply,
 };
 

@@ -18,10 +18,12 @@ use self::{
     line::{Running, read_question},
 };
 use crate::{
-    engine::{Engine, JobId, Placement, Profile, Request, Update},
+    backend::DeviceInfo,
+    draft::RequestId,
+    engine::{Engine, Placement, Profile, Request, Update},
     error::{Error, Result},
-    gpu::DeviceInfo,
     question::{Defaults, Form, Question},
+    scheduler::Notice,
     system,
     text::Reply,
 };
@@ -85,10 +87,10 @@ impl Batch<'_> {
             let mut finished = Vec::new();
             let stepped = self.engine.step(&mut |id, update| match (update, lines.get_mut(&id)) {
                 (Update::Finished(report), _) => finished.push((id, report)),
-                (Update::Pieces(pieces), Some(running)) => {
+                (Update::Notice(Notice::Pieces(pieces)), Some(running)) => {
                     pieces.iter().for_each(|piece| running.reply.add(piece))
                 }
-                (Update::Choices(choices), Some(running)) => running.choices.extend(choices),
+                (Update::Notice(Notice::Choices(choices)), Some(running)) => running.choices.extend(choices),
                 _ => (self.on_progress)(tally),
             });
             for (id, report) in finished {
@@ -112,7 +114,7 @@ impl Batch<'_> {
         }
         let engine = self.engine;
         let seconds = start.elapsed().as_secs_f64();
-        let counts = engine.executor.commands.trace.counts();
+        let counts = engine.runtime().counts();
         Ok(Totals {
             tally,
             device: engine.device().clone(),
@@ -123,17 +125,17 @@ impl Batch<'_> {
             tokens_per_second: tally.generated_tokens as f64 / seconds,
             passes: counts.passes,
             tokens_per_pass: tally.generated_tokens as f64 / counts.passes.max(1) as f64,
-            peak_vram_bytes: engine.gpu().ledger.peak_bytes(),
+            peak_vram_bytes: engine.runtime().device.ledger().peak_bytes(),
             peak_rss_bytes: system::peak_rss(),
             placement: engine.placement(),
-            profile: Profile::of(&counts, engine.executor.upload()),
+            profile: Profile::of(&counts, engine.runtime().upload()),
         })
     }
 
     /// Keeps a full pass of lines waiting, so that one can start whenever another ends.
-    fn fill_queue(&mut self, lines: &mut HashMap<JobId, Running>, tally: &mut Tally) -> Result<()> {
-        while self.engine.jobs.count() < 2 * self.engine.jobs.most_running {
-            self.engine.executor.commands.check_interrupt()?;
+    fn fill_queue(&mut self, lines: &mut HashMap<RequestId, Running>, tally: &mut Tally) -> Result<()> {
+        while self.engine.scheduler.count() < 2 * self.engine.scheduler.policy.most_running {
+            self.engine.runtime().monitor().check_interrupt()?;
             let Some((line, fields)) = self.input.next_line()? else { break };
             if fields.is_ok() && self.output.has_answer(&line)? {
                 tally.skipped += 1;
@@ -146,7 +148,7 @@ impl Batch<'_> {
                 }
                 Err(problem) => {
                     // A line that was interrupted has not failed.
-                    self.engine.executor.commands.check_interrupt()?;
+                    self.engine.runtime().monitor().check_interrupt()?;
                     self.fail(&line, &problem, tally)?;
                 }
             }
@@ -154,7 +156,7 @@ impl Batch<'_> {
         Ok(())
     }
 
-    fn submit(&mut self, line: &Line, fields: Fields) -> Result<(JobId, Form), String> {
+    fn submit(&mut self, line: &Line, fields: Fields) -> Result<(RequestId, Form), String> {
         let model = self.engine.model.clone();
         let defaults = Defaults { model: &model, usual: self.usual, system: self.system, is_trusted: true };
         let Question { request, form, unsupported } =

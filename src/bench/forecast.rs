@@ -2,22 +2,26 @@
 
 use std::{
     collections::BTreeMap,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use serde::Serialize;
 
 use crate::{
-    check::{case::Rig, products::DeviceMatrix, weights::RandomMatrix},
-    checkpoint::{Caching, Format},
+    backend::Upload,
+    check::{
+        case::Harness,
+        products::{DeviceMatrix, ProductCase},
+        weights::random_matrix,
+    },
+    checkpoint::Caching,
     error::Result,
-    executor::{Plan, Planner},
-    kernels::tuning::Tuning,
+    plan::{Plan, Planner, Tier},
     program::{Combine, Op},
+    quant::Format,
     size::MIB,
-    stream::{Home, Trial, Upload, choose_upload, read_rate},
     tune::seconds_per_call,
+    weights::{Trial, choose_upload, read_rate},
 };
 
 /// For weights that are not downloaded yet: a middling NVMe drive.
@@ -44,42 +48,42 @@ pub struct Forecast {
     pub upload: Upload,
 }
 
-pub fn forecast(rig: &mut Rig, planner: &Planner, plan: &Plan, downloaded: bool) -> Result<Forecast> {
-    let layout = plan.streamed_layout().unwrap_or(&plan.layout);
+pub fn forecast(harness: &mut Harness, planner: &Planner, plan: &Plan, downloaded: bool) -> Result<Forecast> {
+    let layout = plan.streamed_layout().unwrap_or(&plan.dense);
     let settings = &planner.settings;
     // Experts are taken to be chosen evenly, which is the worst case for their cache.
-    let bytes_in = |home, expert_share| plan.bytes_in(home, expert_share) as f64;
+    let bytes_in = |tier, expert_share| plan.bytes_in(tier, expert_share) as f64;
     let [ram_bytes, disk_bytes] =
-        [Home::Ram, Home::Disk].map(|home| bytes_in(home, planner.program.expert_share()));
-    let gpu_seconds = gpu_seconds(rig, planner)?;
+        [Tier::Ram, Tier::Disk].map(|tier| bytes_in(tier, planner.program.expert_share()));
+    let gpu_seconds = gpu_seconds(harness, planner, plan)?;
     let mut upload = Upload::Ring;
     let mut link_rate = f64::INFINITY;
     let mut copy_seconds = 0.0;
     if plan.streams() {
-        let commands = &mut rig.commands;
-        upload = settings.upload.map_or_else(|| choose_upload(commands, &rig.courier, layout), Ok)?;
-        let parcels = Trial::noise(layout.parcels.largest_bytes().min(8 * MIB), 12);
-        let mut trial = Trial::new(commands, upload, &parcels, layout.lookahead)?;
-        commands.collect_timings()?;
-        link_rate = parcels.total_bytes() as f64 / trial.sweep(commands, |_, _| Ok(()))?;
+        let backend = &mut *harness.backend;
+        upload = settings.upload.map_or_else(|| choose_upload(&*harness.device, backend, layout), Ok)?;
+        let buckets = Trial::noise(layout.buckets.largest_bytes().min(8 * MIB), 12);
+        let mut trial = Trial::new(backend, upload, &buckets, layout.lookahead)?;
+        backend.finish()?;
+        link_rate = buckets.total_bytes() as f64 / trial.sweep(backend, |_, _| Ok(()))?;
         // A copy on the GPU's one queue takes its time from the kernels.
         copy_seconds = if upload == Upload::Mapped { 0.0 } else { (ram_bytes + disk_bytes) / link_rate };
     }
     let caching = settings.page_cache.caching(plan.layouts(), plan.spare_host_bytes).1;
     let lookahead = layout.lookahead;
-    let layout = plan.layouts().max_by_key(|layout| layout.bytes_in(Home::Disk)).unwrap_or(layout);
-    let from_disk = (0..layout.homes.len()).filter(|&parcel| layout.homes[parcel] == Home::Disk);
+    let layout = plan.layouts().max_by_key(|layout| layout.bytes_in(Tier::Disk)).unwrap_or(layout);
+    let from_disk = (0..layout.tiers.len()).filter(|&bucket| layout.tiers[bucket] == Tier::Disk);
     let free_rate = if disk_bytes > 0.0 && downloaded {
         // What will be read from the file cache is timed from there.
         let sample = from_disk.take(if caching == Caching::Cached {
-            (96 * MIB).div_ceil(layout.parcels.largest_bytes()) as usize
+            (96 * MIB).div_ceil(layout.buckets.largest_bytes()) as usize
         } else {
             usize::MAX
         });
         if caching == Caching::Cached {
-            read_rate(&layout.parcels, sample.clone(), caching, 2 * PROBE)?;
+            read_rate(&layout.buckets, sample.clone(), caching, 2 * PROBE)?;
         }
-        read_rate(&layout.parcels, sample, caching, 2 * PROBE)?
+        read_rate(&layout.buckets, sample, caching, 2 * PROBE)?
     } else {
         ASSUMED_DISK_RATE
     };
@@ -92,15 +96,15 @@ pub fn forecast(rig: &mut Rig, planner: &Planner, plan: &Plan, downloaded: bool)
     } else {
         disk_seconds.max(link_seconds).max(gpu_seconds + copy_seconds)
     };
-    if plan.experts.is_some() {
+    if !plan.experts.tiers.is_empty() {
         // An expert cannot be fetched before its router has run.
-        let share = |all: f64, home| 1.0 - bytes_in(home, 0.0) / all.max(1.0);
+        let share = |all: f64, tier| 1.0 - bytes_in(tier, 0.0) / all.max(1.0);
         let link_share =
-            share(ram_bytes + disk_bytes, Home::Ram) + share(ram_bytes + disk_bytes, Home::Disk) - 1.0;
-        let fetching = (disk_seconds * share(disk_bytes, Home::Disk)).max(link_seconds * link_share);
+            share(ram_bytes + disk_bytes, Tier::Ram) + share(ram_bytes + disk_bytes, Tier::Disk) - 1.0;
+        let fetching = (disk_seconds * share(disk_bytes, Tier::Disk)).max(link_seconds * link_share);
         seconds = seconds.max(gpu_seconds + fetching);
     }
-    if rig.commands.gpu.capabilities.is_software() {
+    if harness.device.info().runs_on_cpu() {
         // The same cores copy and compute. A direct read's wait costs them nothing, but its copy does.
         let reading = if caching == Caching::Cached && downloaded {
             disk_bytes / free_rate
@@ -123,9 +127,7 @@ pub fn forecast(rig: &mut Rig, planner: &Planner, plan: &Plan, downloaded: bool)
 
 /// One row through every matrix, at the rate of the largest of each format, and a fixed cost for
 /// each dispatch.
-fn gpu_seconds(rig: &mut Rig, planner: &Planner) -> Result<f64> {
-    let gpu = Arc::clone(&rig.commands.gpu);
-    let tuning = Tuning::for_adapter(&gpu);
+fn gpu_seconds(harness: &mut Harness, planner: &Planner, plan: &Plan) -> Result<f64> {
     let mut by_format: BTreeMap<Format, Vec<_>> = BTreeMap::new();
     let experts = planner.weights.experts.iter().map(|matrix| (matrix, planner.program.expert_share()));
     for (matrix, share) in planner.weights.matrices.iter().map(|matrix| (matrix, 1.0)).chain(experts) {
@@ -139,34 +141,37 @@ fn gpu_seconds(rig: &mut Rig, planner: &Planner) -> Result<f64> {
             .map(|(matrix, share)| f64::from(matrix.rows) * f64::from(matrix.cols) * share)
             .sum();
         let cols = matrices[0].0.cols;
-        let (tile_bytes, copies) = if gpu.capabilities.is_software() { (4 * MIB, 12) } else { (16 * MIB, 8) };
+        let (tile_bytes, copies) =
+            if harness.device.info().runs_on_cpu() { (4 * MIB, 12) } else { (16 * MIB, 8) };
         let rows =
             ((tile_bytes * 8 / u64::from(cols * format.bits())) as u32).next_multiple_of(256).min(16_384);
         let mut time = |rows, copies, duration| {
-            let matrix = DeviceMatrix::new(rig, RandomMatrix::new(format, rows, cols, 64), 0..rows, copies)?;
-            let case = matrix.product(rig, tuning.method(format, 1), 1, Combine::Replace, false)?;
-            (case.record)(&mut rig.commands, 0)?;
-            seconds_per_call(&mut rig.commands, duration, &case.record)
+            let matrix = DeviceMatrix::new(harness, random_matrix(format, rows, cols, 64), 0..rows, copies)?;
+            let case = matrix.product(harness, ProductCase::plain(1, None))?;
+            case.run(&mut *harness.backend, 0)?;
+            seconds_per_call(&mut *harness.backend, duration, |backend, turn| case.run(backend, turn))
         };
         seconds += time(rows, copies, PROBE)? * weights / (f64::from(rows) * f64::from(cols));
         if dispatch_seconds == 0.0 {
-            dispatch_seconds = small_dispatch_seconds(rig)?;
+            dispatch_seconds = small_dispatch_seconds(harness)?;
         }
     }
     let ops = planner.program.ops();
     let dispatches: u32 = ops.map(|op| if let Op::Attention { .. } = op { 3 } else { 1 }).sum();
     let routed = planner.program.stages.iter().filter_map(|stage| stage.routed);
-    let dispatches = dispatches + routed.map(|routed| 4 * routed.chosen).sum::<u32>();
+    let dispatches = dispatches
+        + routed.map(|routed| if plan.directory_bytes > 0 { 5 } else { 1 + 4 * routed.chosen }).sum::<u32>();
     Ok(seconds + f64::from(dispatches) * dispatch_seconds)
 }
 
 /// By the wall clock, since the host's share of a dispatch counts too.
-fn small_dispatch_seconds(rig: &mut Rig) -> Result<f64> {
+fn small_dispatch_seconds(harness: &mut Harness) -> Result<f64> {
     const CALLS: usize = 200;
-    let case = crate::check::rowwise::norm(rig, 1, 4, 256, 256, Combine::Replace)?;
-    case.verify(rig, 0)?;
+    let case = crate::check::rowwise::norm(harness, 1, 4, 256, 256, Combine::Replace)?;
+    case.run(&mut *harness.backend, 0)?;
+    harness.backend.finish()?;
     let start = Instant::now();
-    (0..CALLS).try_for_each(|turn| (case.record)(&mut rig.commands, turn))?;
-    rig.commands.finish()?;
+    (0..CALLS).try_for_each(|turn| case.run(&mut *harness.backend, turn))?;
+    harness.backend.finish()?;
     Ok(start.elapsed().as_secs_f64() / CALLS as f64)
 }

@@ -14,18 +14,19 @@ use std::{
 use serde::Serialize;
 
 use crate::{
-    check::{case::Rig, weights::RandomMatrix},
-    checkpoint::{Caching, Encoding, Float, Format, Matrix, Source, Span, read_blocks_directly},
-    error::{Error, Result},
-    gpu::Commands,
-    kernels::{
-        product::{DeviceTile, Product},
-        tuning::Tuning,
+    backend::{
+        Backend, Kernel, Upload,
+        kernel::{DeviceTile, Product},
     },
-    program::Combine,
+    check::{case::Harness, weights::random_matrix},
+    checkpoint::{Caching, Encoding, Matrix, Source, Span, read_blocks_directly},
+    error::{Error, Result},
+    plan::Buckets,
+    quant::{Float, Format},
     random::Random,
     size::{MIB, Size},
-    stream::{Parcels, Trial, Upload, read_rate},
+    trace::Monitor,
+    weights::{Trial, read_rate},
 };
 
 const OVERLAP_ROWS: u32 = 64;
@@ -52,7 +53,7 @@ pub struct UploadRate {
 }
 
 /// Writes a file of noise in the folder, reads it, and deletes it.
-pub fn disk(folder: &Path, bytes: u64, commands: &Commands) -> Result<DiskRates> {
+pub fn disk(folder: &Path, bytes: u64, monitor: &Monitor) -> Result<DiskRates> {
     let bytes = bytes.next_multiple_of(32 * MIB);
     std::fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
     if fs4::available_space(folder).map_err(Error::io("examine", folder))? < bytes {
@@ -68,7 +69,7 @@ pub fn disk(folder: &Path, bytes: u64, commands: &Commands) -> Result<DiskRates>
     let mut noise = vec![0; 32 * MIB as usize];
     let mut random = Random::new(0);
     for _ in 0..bytes / (32 * MIB) {
-        commands.check_interrupt()?;
+        monitor.check_interrupt()?;
         random.fill(&mut noise);
         file.write_all(&noise).map_err(Error::io("write", &path))?;
     }
@@ -85,13 +86,13 @@ pub fn disk(folder: &Path, bytes: u64, commands: &Commands) -> Result<DiskRates>
         data,
         encoding: Encoding::Float(Float::Bf16),
     };
-    let parcels = Arc::new(Parcels::cut(&[matrix], 32 * MIB));
+    let buckets = Arc::new(Buckets::cut(&[matrix], 32 * MIB));
     let mut direct = 0.0f64;
     let mut readers = 0.0f64;
     for threads in [1, 4, 8] {
-        commands.check_interrupt()?;
+        monitor.check_interrupt()?;
         direct = direct.max(direct_rate(&path, bytes, threads)?);
-        readers = readers.max(read_rate(&parcels, 0..parcels.parcels.len(), Caching::Direct, Duration::MAX)?);
+        readers = readers.max(read_rate(&buckets, 0..buckets.buckets.len(), Caching::Direct, Duration::MAX)?);
     }
     Ok(DiskRates { direct_gb_per_second: direct / 1e9, readers_gb_per_second: readers / 1e9 })
 }
@@ -114,43 +115,34 @@ fn direct_rate(path: &Path, bytes: u64, threads: usize) -> Result<f64> {
     Ok(bytes as f64 / start.elapsed().as_secs_f64())
 }
 
-pub fn upload(rig: &mut Rig, tuning: &Tuning, upload: Upload) -> Result<UploadRate> {
-    let software = rig.commands.gpu.capabilities.is_software();
-    let (cols, rows, parcel_bytes) =
+pub fn upload(harness: &mut Harness, upload: Upload) -> Result<UploadRate> {
+    let software = harness.device.info().runs_on_cpu();
+    let (cols, rows, bucket_bytes) =
         if software { (2048, 65_536, 4 * MIB) } else { (8192, 131_072, 48 * MIB) };
-    let parcels =
-        Arc::new(Parcels::cut(&[RandomMatrix::new(Format::Nf4Nested, rows, cols, 64).0], parcel_bytes));
-    let input = rig.noise(OVERLAP_ROWS * cols)?.1;
-    let output = rig.empty(OVERLAP_ROWS * rows)?;
-    let product = Product {
-        input: &input,
-        tokens: OVERLAP_ROWS,
-        output: &output,
-        output_width: rows,
-        vectors: &input,
-        bias_at: None,
-        combine: Combine::Replace,
-    };
-    let multiply = |commands: &mut Commands, tile: DeviceTile| {
-        product.record(commands, tuning.method(Format::Nf4Nested, OVERLAP_ROWS), tile)
+    let buckets = Arc::new(Buckets::cut(&[random_matrix(Format::Nf4Nested, rows, cols, 64)], bucket_bytes));
+    let input = harness.allocate(OVERLAP_ROWS * cols)?;
+    let output = harness.allocate(OVERLAP_ROWS * rows)?;
+    let multiply = |backend: &mut dyn Backend, tile: DeviceTile| {
+        backend.run(Kernel::Product(Product::plain(tile, &input, OVERLAP_ROWS, &output, rows)))
     };
 
-    let commands = &mut rig.commands;
-    let mut trial = Trial::new(commands, upload, &parcels, 4)?;
-    trial.verify(commands, &rig.courier)?;
+    let backend = &mut *harness.backend;
+    backend.write(&input, 0, bytemuck::cast_slice(&harness.random.values(OVERLAP_ROWS * cols)))?;
+    let mut trial = Trial::new(backend, upload, &buckets, 4)?;
+    trial.verify(backend)?;
     let mut transfer_seconds = f64::INFINITY;
     let mut compute_seconds = f64::INFINITY;
     let mut both_seconds = f64::INFINITY;
-    let mut resident = Trial::resident(commands, &parcels)?;
+    let mut resident = Trial::resident(backend, &buckets)?;
     for _ in 0..3 {
-        transfer_seconds = transfer_seconds.min(trial.sweep(commands, |_, _| Ok(()))?);
-        compute_seconds = compute_seconds.min(resident.sweep(commands, multiply)?);
-        both_seconds = both_seconds.min(trial.sweep(commands, multiply)?);
+        transfer_seconds = transfer_seconds.min(trial.sweep(backend, |_, _| Ok(()))?);
+        compute_seconds = compute_seconds.min(resident.sweep(backend, multiply)?);
+        both_seconds = both_seconds.min(trial.sweep(backend, multiply)?);
     }
-    commands.release_buffers()?;
+    backend.release_buffers()?;
     let overlap = ((transfer_seconds + compute_seconds - both_seconds)
         / transfer_seconds.min(compute_seconds))
     .clamp(0.0, 1.0);
-    let gb_per_second = parcels.total_bytes() as f64 / transfer_seconds / 1e9;
+    let gb_per_second = buckets.total_bytes() as f64 / transfer_seconds / 1e9;
     Ok(UploadRate { upload, gb_per_second, transfer_seconds, compute_seconds, both_seconds, overlap })
 }

@@ -7,7 +7,7 @@ pub mod model;
 
 use serde::Serialize;
 
-use crate::gpu::{DeviceInfo, Gpu};
+use crate::backend::{Device, DeviceInfo};
 
 /// What every report starts with.
 #[derive(Serialize)]
@@ -18,8 +18,8 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub fn of(gpu: &Gpu) -> Self {
-        Self { info: gpu.info.clone(), driver: gpu.driver() }
+    pub fn of(device: &dyn Device) -> Self {
+        Self { info: device.info().clone(), driver: device.driver() }
     }
 }
 

@@ -5,11 +5,12 @@ use std::{sync::Arc, time::Instant};
 use serde::Serialize;
 
 use crate::{
+    backend::Device,
     engine::{Draft, Engine, Model, Options, Placement},
     error::Result,
-    executor::{Logits, Run, SequenceId},
-    gpu::Gpu,
+    kv::SequenceId,
     random::Random,
+    runtime::{Logits, PassSize, Run},
     system,
 };
 
@@ -47,6 +48,7 @@ pub struct PassCosts {
     pub stall_seconds: f64,
     pub dispatches: f64,
     pub submissions: f64,
+    pub gpu_waits: f64,
     pub allocations: f64,
 }
 
@@ -60,34 +62,42 @@ pub struct ModelRates {
 
 /// As llama-bench does, this times a prompt of random tokens, and decoding from an empty context,
 /// each after a run that is not timed.
-pub fn measure(name: &str, gpu: &Arc<Gpu>, options: &Options, work: Workload) -> Result<ModelRates> {
+pub fn measure(
+    name: &str,
+    device: &Arc<dyn Device>,
+    options: &Options,
+    work: Workload,
+) -> Result<ModelRates> {
     let model = Model::locate(name, options)?;
     model.check_length(work.prompt_tokens.max(work.generated_tokens + 1) as usize, false)?;
     let mut engine = Engine::load(
         model,
-        gpu,
+        device,
         &Options { draft: Draft::None, mtp_from: None, ..options.clone() },
         Instant::now(),
     )?;
     engine.prepare(work.prompt_tokens.max(1) as usize, work.generated_tokens as usize + 1)?;
     let mut random = Random::new(0);
-    let vocabulary = engine.executor.planner.program.vocabulary();
+    let vocabulary = engine.runtime().planner.program.vocabulary();
     let mut tokens = |count| Vec::from_iter((0..count).map(|_| random.below(vocabulary)));
 
+    let expected_length =
+        engine.model.tokens_to_expect(work.prompt_tokens as usize, work.generated_tokens as usize + 1);
     let mut prompts = Vec::new();
     for _ in (0..=work.repetitions).filter(|_| work.prompt_tokens > 0) {
         let start = Instant::now();
-        in_sequence(&mut engine, |engine, sequence| feed(engine, sequence, &tokens(work.prompt_tokens)))?;
+        in_sequence(&mut engine, expected_length, |engine, sequence| {
+            feed(engine, sequence, &tokens(work.prompt_tokens))
+        })?;
         prompts.push(f64::from(work.prompt_tokens) / start.elapsed().as_secs_f64());
     }
     let mut decodes = Vec::new();
     let mut pass = PassCosts::default();
     for _ in (0..work.repetitions).filter(|_| work.generated_tokens > 0) {
-        in_sequence(&mut engine, |engine, sequence| {
+        in_sequence(&mut engine, expected_length, |engine, sequence| {
             feed(engine, sequence, &tokens(1))?;
-            engine.executor.commands.collect_timings()?;
-            let before = engine.executor.commands.trace.counts();
-            let allocations = gpu.ledger.allocations();
+            let before = engine.runtime().counts();
+            let allocations = device.ledger().allocations();
             let read_before = system::bytes_read();
             let start = Instant::now();
             tokens(work.generated_tokens).iter().try_for_each(|&token| feed(engine, sequence, &[token]))?;
@@ -95,8 +105,7 @@ pub fn measure(name: &str, gpu: &Arc<Gpu>, options: &Options, work: Workload) ->
             let each = |total: f64| total / f64::from(work.generated_tokens);
             let system_read_bytes =
                 system::bytes_read().zip(read_before).map(|(now, before)| each((now - before) as f64));
-            engine.executor.commands.collect_timings()?;
-            let counts = engine.executor.commands.trace.counts().since(&before);
+            let counts = engine.runtime().counts().since(&before);
             pass = PassCosts {
                 read_bytes: each(counts.read_bytes as f64),
                 system_read_bytes,
@@ -106,7 +115,8 @@ pub fn measure(name: &str, gpu: &Arc<Gpu>, options: &Options, work: Workload) ->
                 stall_seconds: each(counts.stall_seconds),
                 dispatches: each(counts.dispatches as f64),
                 submissions: each(counts.submissions as f64),
-                allocations: each((gpu.ledger.allocations() - allocations) as f64),
+                gpu_waits: each(counts.gpu_waits as f64),
+                allocations: each((device.ledger().allocations() - allocations) as f64),
             };
             Ok(())
         })?;
@@ -120,18 +130,25 @@ pub fn measure(name: &str, gpu: &Arc<Gpu>, options: &Options, work: Workload) ->
     })
 }
 
-fn in_sequence<T>(engine: &mut Engine, work: impl FnOnce(&mut Engine, SequenceId) -> Result<T>) -> Result<T> {
-    let sequence = engine.executor.sequences.open();
+fn in_sequence<T>(
+    engine: &mut Engine,
+    expected_length: u32,
+    work: impl FnOnce(&mut Engine, SequenceId) -> Result<T>,
+) -> Result<T> {
+    let sequence = engine.scheduler.runtime.kv.open(&[], expected_length);
     let outcome = work(engine, sequence);
-    engine.executor.sequences.close(sequence);
+    engine.scheduler.runtime.kv.close(sequence);
     outcome
 }
 
-/// In as few sweeps as the budget allows, with logits for the last token.
+/// In as few passes as the budget allows, with logits for the last token.
 fn feed(engine: &mut Engine, sequence: SequenceId, tokens: &[u32]) -> Result<()> {
-    let rows = engine.executor.reserve(&[(sequence, tokens.len() as u32)], 1)?.rows as usize;
+    let retention = engine.scheduler.policy.retention();
+    let growth = [(sequence, tokens.len() as u32)];
+    let mut forward = engine.scheduler.runtime.reserve(&growth, PassSize::new(tokens.len(), 1), retention)?;
+    let rows = forward.capacity().rows as usize;
     tokens.chunks(rows).enumerate().try_for_each(|(index, part)| {
         let logits = if (index + 1) * rows >= tokens.len() { Logits::Last } else { Logits::None };
-        engine.executor.pass(&[Run::new(sequence, part, logits)], &mut |_| {}).map(drop)
+        forward.pass(&[Run::new(sequence, part, logits)], &mut |_| {}).map(drop)
     })
 }

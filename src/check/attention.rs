@@ -1,160 +1,148 @@
 //! Cases for attention, over pages that are scattered through the cache.
 
-use std::cell::RefCell;
-
 use half::f16;
 
-use super::case::{Case, Rig, dot, sigmoid, wide};
+use super::case::{Case, Harness};
 use crate::{
-    error::Result,
-    kernels::{
-        Segment,
-        attention::{Attention, PAGE_TOKENS, Row, RowTable, partial_bytes},
+    backend::{
+        Kernel,
+        kernel::{Attention, CacheStore, PagedCache, Segment},
+        tables::{CacheType, PAGE_TOKENS, Row, RowTable},
     },
-    program::{AttentionShape, Steps},
+    error::Result,
+    program::AttentionShape,
+    random::Random,
 };
 
 pub struct AttentionCase {
     pub shape: AttentionShape,
+    pub cache_type: CacheType,
     /// For each sequence, the tokens that are cached and the rows that are new.
     pub runs: Vec<(u32, u32)>,
     pub gated: bool,
     /// Each new row follows a random earlier one.
     pub tree: bool,
-    pub buffers: u32,
-}
-
-impl Default for AttentionCase {
-    fn default() -> Self {
-        let shape = AttentionShape { heads: 1, kv_heads: 1, head_width: 4, window: None };
-        Self { shape, runs: Vec::new(), gated: false, tree: false, buffers: 1 }
-    }
+    pub segments: u32,
 }
 
 impl AttentionCase {
-    /// Each row, with the slots of the tokens that it sees. Fills `tables` with the page tables.
-    fn rows(&self, rig: &mut Rig, tables: &mut Vec<u32>) -> Vec<(Row, Vec<u32>)> {
+    pub fn new(shape: AttentionShape, runs: &[(u32, u32)]) -> Self {
+        Self {
+            shape,
+            cache_type: CacheType::F16,
+            runs: runs.to_vec(),
+            gated: false,
+            tree: false,
+            segments: 1,
+        }
+    }
+
+    /// Fills `tables` with the page tables.
+    fn rows(&self, random: &mut Random, tables: &mut Vec<u32>) -> Vec<Row> {
         tables.extend(0..self.runs.iter().map(|(old, new)| (old + new).div_ceil(PAGE_TOKENS)).sum());
-        (1..tables.len()).for_each(|last| tables.swap(last, rig.random.below(last as u32 + 1) as usize));
+        (1..tables.len()).for_each(|last| tables.swap(last, random.below(last as u32 + 1) as usize));
         let mut rows = Vec::new();
         let mut pages_at = 0;
         for &(old, new) in &self.runs {
-            let slot = |index: u32| {
-                tables[(pages_at + index / PAGE_TOKENS) as usize] * PAGE_TOKENS + index % PAGE_TOKENS
-            };
-            let mut paths: Vec<Vec<u32>> = Vec::new();
+            let mut masks: Vec<u128> = Vec::new();
             for index in 0..new {
-                let parent = (index > 0).then(|| if self.tree { rig.random.below(index) } else { index - 1 });
-                let path = [parent.map_or(&[][..], |parent| &paths[parent as usize]), &[index]].concat();
-                let position = old + path.len() as u32 - 1;
-                let (trunk, branch) = match self.tree {
-                    true => (old, path.iter().map(|node| 1u128 << node).sum()),
-                    false => (position + 1, 0),
-                };
-                let seen = (0..old).chain(path.iter().map(|node| old + node));
-                let hidden = (position + 1).saturating_sub(self.shape.window.unwrap_or(u32::MAX));
-                let row = Row {
-                    slot: slot(old + index),
-                    pages_at,
-                    position,
-                    trunk,
-                    branch: bytemuck::cast(branch),
-                };
-                rows.push((row, seen.skip(hidden as usize).map(slot).collect()));
-                paths.push(path);
+                let mut row =
+                    Row { pages_at, position: old + index, trunk: old + index + 1, ..Row::default() };
+                if self.tree {
+                    let mask = 1 << index | if index > 0 { masks[random.below(index) as usize] } else { 0 };
+                    masks.push(mask);
+                    row = Row {
+                        position: old + mask.count_ones() - 1,
+                        trunk: old,
+                        ancestors: bytemuck::cast(mask),
+                        ..row
+                    };
+                }
+                rows.push(Row { slot: row.slot_of(old + index, tables), ..row });
             }
             pages_at += (old + new).div_ceil(PAGE_TOKENS);
         }
         rows
     }
 
-    pub fn build(&self, rig: &mut Rig) -> Result<Case> {
-        let Self { shape, gated, .. } = *self;
-        let [heads, kv_heads, width] =
-            [shape.heads, shape.kv_heads, shape.head_width].map(|size| size as usize);
+    /// Values that the cache holds exactly, so that no driver's rounding matters.
+    fn storable(&self, random: &mut Random, heads: u32) -> Vec<f32> {
+        let width = self.shape.head_width;
+        let value = |index: u32| match self.cache_type {
+            CacheType::F16 => f16::from_f32(random.signed()).to_f32(),
+            CacheType::Q8 if (index % width).is_multiple_of(CacheType::BLOCK) => 0.75,
+            CacheType::Q8 => (126.0 * random.signed()).round() * 0.75 / 127.0,
+        };
+        (0..heads * width).map(value).collect()
+    }
+
+    fn cached_words(&self, random: &mut Random, entries: u32) -> Vec<u32> {
+        let width = self.shape.head_width;
+        let entry_words = self.cache_type.entry_words(width);
+        let word = |index: u32| match self.cache_type {
+            CacheType::F16 => bytemuck::cast([(); 2].map(|()| f16::from_f32(random.signed()))),
+            CacheType::Q8 if index % entry_words < width / 2 => random.bits() as u32 | 0x0101_0101,
+            CacheType::Q8 => random.bits() as u32 & 0x007f_007f | 0x3f00_3f00,
+        };
+        (0..entries * entry_words).map(word).collect()
+    }
+
+    pub fn build(&self, harness: &mut Harness) -> Result<Case> {
+        let Self { shape, cache_type, gated, .. } = *self;
+        let AttentionShape { heads, kv_heads, head_width, window } = shape;
         let mut tables = Vec::new();
-        let rows = self.rows(rig, &mut tables);
-        let buffer_pages = (tables.len() as u32).div_ceil(self.buffers);
-        let row_table = RowTable::append(&mut tables, &Vec::from_iter(rows.iter().map(|row| row.0)), &shape);
-        let words = (rows.len() * heads * width) as u32;
-
-        // Exact in half precision, so that no driver's rounding matters.
-        let mut halves =
-            |count: usize| Vec::from_iter((0..count).map(|_| f16::from_f32(rig.random.signed())));
-        let page_values = PAGE_TOKENS as usize * kv_heads * 2 * width;
-        let mut cache = halves((buffer_pages * self.buffers) as usize * page_values);
-        let new = [(); 2].map(|()| halves(rows.len() * kv_heads * width));
-        let parts = cache.chunks(buffer_pages as usize * page_values).map(|part| rig.upload(part));
-        let cache_buffers = parts.collect::<Result<Vec<_>>>()?;
-        for (side, values) in new.iter().enumerate() {
-            for (index, head) in values.chunks(width).enumerate() {
-                let entry = rows[index / kv_heads].0.slot as usize * kv_heads + index % kv_heads;
-                cache[(2 * entry + side) * width..][..width].copy_from_slice(head);
-            }
-        }
-        let [keys, values] = new.map(|side| rig.upload(&Vec::from_iter(side.into_iter().map(f32::from))));
-        let keys = keys?;
-        let values = values?;
-        let tables = rig.upload(&tables)?;
+        let rows = self.rows(&mut harness.random, &mut tables);
+        let units = (tables.len() as u32).div_ceil(self.segments);
+        let row_table = RowTable::append(&mut tables, &rows, &shape);
+        let count = rows.len() as u32;
+        let words = count * heads * head_width;
         // Large enough that a few keys take most of the weight.
-        let q: Vec<f32> = rig.random.values(words).iter().map(|value| 8.0 * value).collect();
-        let queries = rig.upload(&q)?;
-        let (g, gates) = rig.noise(2 * words)?;
-        let output = rig.empty(words)?;
-        let partials = rig.empty((partial_bytes(&shape, rows.len() as u32) / 4) as u32)?;
-
-        let seen_keys: u64 = rows.iter().map(|row| row.1.len() as u64).sum();
-        let last_head = RefCell::new((usize::MAX, Vec::new()));
+        let queries = Vec::from_iter(harness.random.values(words).iter().map(|value| 8.0 * value));
+        let [keys, values] = [(); 2].map(|()| self.storable(&mut harness.random, count * kv_heads));
+        let mut arrays = vec![
+            harness.noise(words)?,
+            harness.array(&tables)?,
+            harness.array(&keys)?,
+            harness.array(&values)?,
+            harness.array(&queries)?,
+            harness.noise(2 * words)?,
+            harness.noise((Attention::scratch_bytes(&shape, count) / 4) as u32)?,
+        ];
+        let mut bytes = 8 * u64::from(words);
+        for _ in 0..self.segments {
+            let cached = self.cached_words(&mut harness.random, units * PAGE_TOKENS * kv_heads);
+            bytes += 4 * cached.len() as u64;
+            arrays.push(harness.array(&cached)?);
+        }
+        let kind = if cache_type == CacheType::Q8 { " q8" } else { "" };
+        let name =
+            format!("attention {heads}/{kv_heads}x{head_width}{kind} cached={} rows={count}", self.runs[0].0);
+        let case = Case::new(name, arrays, move |backend, buffers| {
+            let segment = |(buffer, index): (&_, u32)| Segment {
+                buffer: Clone::clone(buffer),
+                first_unit: index * units,
+                units,
+            };
+            let segments = Vec::from_iter(buffers[7..].iter().zip(0..).map(segment));
+            let cache =
+                PagedCache { shape, cache_type, tables: &buffers[1], rows: &row_table, segments: &segments };
+            backend.run(Kernel::CacheStore(CacheStore { cache, keys: &buffers[2], values: &buffers[3] }))?;
+            let gates = gated.then_some(&buffers[5]);
+            backend.run(Kernel::Attention(Attention {
+                cache,
+                queries: &buffers[4],
+                gates,
+                scratch: &buffers[6],
+                output: &buffers[0],
+            }))
+        });
+        let seen_keys: u64 =
+            rows.iter().map(|row| u64::from(row.position + 1 - row.keys_start(window))).sum();
         Ok(Case {
-            name: format!(
-                "attention {heads}/{kv_heads}x{width} cached={} rows={}",
-                self.runs[0].0,
-                rows.len()
-            ),
-            outputs: vec![(output.clone(), words)],
-            bytes: 2 * cache.len() as u64 + 8 * u64::from(words),
-            flops: 4 * seen_keys * (heads * width) as u64,
-            record: Box::new(move |commands, _| {
-                let segments = cache_buffers.iter().zip(0..);
-                let segments = segments.map(|(buffer, index)| Segment {
-                    buffer,
-                    first_unit: index * buffer_pages,
-                    units: buffer_pages,
-                });
-                Attention {
-                    shape,
-                    tables: &tables,
-                    rows: &row_table,
-                    cache: &Vec::from_iter(segments),
-                    queries: &queries,
-                    keys: &keys,
-                    values: &values,
-                    gates: gated.then_some(&*gates),
-                    partials: &partials,
-                    output: &output,
-                }
-                .record(commands, Steps::Both)
-            }),
-            expected: Box::new(move |_, index| {
-                let query = index / width;
-                let place = index % width;
-                let slots = &rows[query / heads].1;
-                let kv_head = query % heads / (heads / kv_heads);
-                let entry = |slot: &u32, side| {
-                    &cache[(2 * (*slot as usize * kv_heads + kv_head) + side) * width..][..width]
-                };
-                let (known, weights) = &mut *last_head.borrow_mut();
-                if std::mem::replace(known, query) != query {
-                    let score = |slot| {
-                        dot(wide(&q, query * width, width), entry(slot, 0).iter().map(|&key| key.into()))
-                    };
-                    *weights = slots.iter().map(|slot| (score(slot) / (width as f64).sqrt()).exp()).collect();
-                }
-                let mixed =
-                    dot(weights.iter().copied(), slots.iter().map(|slot| entry(slot, 1)[place].into()));
-                let gate = if gated { sigmoid(g[(2 * query + 1) * width + place].into()) } else { 1.0 };
-                (gate * mixed / weights.iter().sum::<f64>(), 5e-5)
-            }),
+            tolerance: Box::new(|_, _, _| 5e-5),
+            bytes,
+            flops: 4 * seen_keys * u64::from(heads * head_width),
+            ..case
         })
     }
 }

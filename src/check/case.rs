@@ -1,4 +1,4 @@
-//! One kernel on one input, with the answer that it should give.
+//! One kernel on one input, run on a device and on the scalar back end.
 
 use std::{
     rc::Rc,
@@ -6,103 +6,136 @@ use std::{
 };
 
 use crate::{
+    backend::{
+        Backend, Buffer, Device, Place, Read,
+        cpu::CpuDevice,
+        gpu::{GpuBackend, kernels::method::Method},
+    },
     error::Result,
-    gpu::{Buffer, Commands, Courier, Gpu, Usage},
-    program::Combine,
     random::Random,
     size::MIB,
+    trace::Monitor,
 };
 
 /// What a case needs to set itself up and run.
-pub struct Rig {
-    pub commands: Commands,
-    pub courier: Courier,
+pub struct Harness {
+    pub device: Arc<dyn Device>,
+    pub backend: Box<dyn Backend>,
     pub random: Random,
 }
 
-impl Rig {
-    pub fn new(gpu: &Arc<Gpu>, interrupt: Arc<AtomicBool>) -> Result<Self> {
-        let commands = Commands::new(gpu, Arc::default(), interrupt)?;
-        let courier = Courier::new(gpu, 4 * MIB)?;
-        Ok(Self { commands, courier, random: Random::new(7) })
+impl Harness {
+    pub fn new(device: &Arc<dyn Device>, interrupt: &Arc<AtomicBool>) -> Result<Self> {
+        let mut backend = device.clone().backend(Monitor::new(interrupt))?;
+        backend.resize_transfers(4 * MIB)?;
+        Ok(Self { device: device.clone(), backend, random: Random::new(7) })
     }
 
-    pub fn empty(&self, words: u32) -> Result<Rc<Buffer>> {
-        self.commands.gpu.allocate("test data", 4 * u64::from(words), Usage::Storage).map(Rc::new)
+    pub fn allocate(&self, words: u32) -> Result<Buffer> {
+        self.backend.allocate("test data", 4 * u64::from(words), Place::Device)
     }
 
-    pub fn upload<T: bytemuck::Pod>(&mut self, values: &[T]) -> Result<Rc<Buffer>> {
-        let buffer = self.commands.gpu.allocate("test data", size_of_val(values) as u64, Usage::Storage)?;
-        self.courier.write(&mut self.commands, &buffer, 0, bytemuck::cast_slice(values))?;
-        Ok(Rc::new(buffer))
+    /// So many copies are put on the device.
+    pub fn copies(&mut self, bytes: Vec<u8>, count: u64) -> Result<Rc<Array>> {
+        let buffers = (0..count).map(|_| upload(&mut *self.backend, &bytes)).collect::<Result<_>>()?;
+        Ok(Rc::new(Array { bytes, buffers }))
     }
 
-    /// Values from -1 to 1, on the host and on the device.
-    pub fn noise(&mut self, count: u32) -> Result<(Vec<f32>, Rc<Buffer>)> {
+    pub fn array<T: bytemuck::Pod>(&mut self, values: &[T]) -> Result<Rc<Array>> {
+        self.copies(bytemuck::cast_slice(values).to_vec(), 1)
+    }
+
+    /// Values from -1 to 1.
+    pub fn noise(&mut self, count: u32) -> Result<Rc<Array>> {
         let values = self.random.values(count);
-        let buffer = self.upload(&values)?;
-        Ok((values, buffer))
+        self.array(&values)
     }
 }
 
-/// The number is how often it has run before.
-pub type Record = Box<dyn Fn(&mut Commands, usize) -> Result<()>>;
+fn upload(backend: &mut dyn Backend, bytes: &[u8]) -> Result<Buffer> {
+    let buffer = backend.allocate("test data", bytes.len() as u64, Place::Device)?;
+    backend.write(&buffer, 0, bytes)?;
+    Ok(buffer)
+}
+
+/// An input or an output: what it starts as, and its copies on the device.
+pub struct Array {
+    pub bytes: Vec<u8>,
+    buffers: Vec<Buffer>,
+}
+
+/// Runs kernels on a buffer for each of a case's arrays.
+pub type Work = Box<dyn Fn(&mut dyn Backend, &[Buffer]) -> Result<()>>;
+/// From an output's number, the place of a word in it and its expected value, how far off it may be.
+pub type Tolerance = Box<dyn Fn(usize, usize, f32) -> f64>;
 
 pub struct Case {
     pub name: String,
-    pub record: Record,
-    /// The buffers that hold the result, each with its length in words.
-    pub outputs: Vec<(Rc<Buffer>, u32)>,
-    /// For a word of an output: its value after one run, and how far off it may be.
-    pub expected: Box<dyn Fn(usize, usize) -> (f64, f64)>,
+    pub arrays: Vec<Rc<Array>>,
+    /// So many of the first arrays hold the result.
+    pub outputs: usize,
+    pub work: Work,
+    pub tolerance: Tolerance,
+    /// In place of the one that a GPU would choose.
+    pub method: Option<Method>,
     /// The least that a run must move to and from memory.
     pub bytes: u64,
     pub flops: u64,
 }
 
 impl Case {
-    /// Runs once, and gives the largest error as a share of what is allowed. Of a long output it
-    /// compares only about `most` words.
-    pub fn verify(&self, rig: &mut Rig, most: usize) -> Result<f64> {
-        (self.record)(&mut rig.commands, 0)?;
+    /// With one output, within the usual tolerance.
+    pub fn new(
+        name: String,
+        arrays: Vec<Rc<Array>>,
+        work: impl Fn(&mut dyn Backend, &[Buffer]) -> Result<()> + 'static,
+    ) -> Self {
+        let bytes = arrays.iter().map(|array| array.bytes.len() as u64).sum();
+        Self {
+            name,
+            arrays,
+            outputs: 1,
+            work: Box::new(work),
+            tolerance: Box::new(|_, _, _| 2e-5),
+            method: None,
+            bytes,
+            flops: 0,
+        }
+    }
+
+    /// `turn` is how often it has run before.
+    pub fn run(&self, backend: &mut dyn Backend, turn: usize) -> Result<()> {
+        let buffers =
+            Vec::from_iter(self.arrays.iter().map(|array| array.buffers[turn % array.buffers.len()].clone()));
+        if let Some(gpu) = GpuBackend::of(backend) {
+            gpu.forced_method = self.method;
+        }
+        (self.work)(backend, &buffers)
+    }
+
+    /// Runs once, and gives the largest error as a share of what is allowed.
+    pub fn verify(&self, harness: &mut Harness) -> Result<f64> {
+        self.run(&mut *harness.backend, 0)?;
+        let mut scalar = CpuDevice::scalar().backend(Monitor::new(&harness.backend.monitor().interrupt))?;
+        let buffers =
+            self.arrays.iter().map(|array| upload(&mut *scalar, &array.bytes)).collect::<Result<Vec<_>>>()?;
+        (self.work)(&mut *scalar, &buffers)?;
+
         let mut worst = 0.0f64;
-        for (output, (buffer, words)) in self.outputs.iter().enumerate() {
-            let mut values = vec![0.0f32; *words as usize];
-            rig.courier.read(&mut rig.commands, buffer, 0, bytemuck::cast_slice_mut(&mut values))?;
-            for turn in 0..values.len().min(most) {
-                let index = if values.len() <= most { turn } else { rig.random.below(*words) as usize };
-                let (expected, allowed) = (self.expected)(output, index);
-                let error = (f64::from(values[index]) - expected).abs();
-                worst = worst.max(if error.is_nan() {
-                    f64::MAX
-                } else {
-                    error / allowed.max(f64::from(f32::MIN_POSITIVE) / 1e9)
-                });
+        for (output, (array, reference)) in self.arrays.iter().zip(&buffers).take(self.outputs).enumerate() {
+            let [mut found, mut expected] = [(); 2].map(|()| vec![0.0f32; array.bytes.len() / 4]);
+            harness.backend.read(&mut [Read::items(&array.buffers[0], 0, &mut found)])?;
+            scalar.read(&mut [Read::items(reference, 0, &mut expected)])?;
+            for (index, (found, expected)) in
+                found.into_iter().zip(expected).enumerate().filter(|(_, (a, b))| a.to_bits() != b.to_bits())
+            {
+                let error = (f64::from(found) - f64::from(expected)).abs();
+                let allowed =
+                    (self.tolerance)(output, index, expected).max(f64::from(f32::MIN_POSITIVE) / 1e9);
+                worst = worst.max(if error.is_nan() { f64::MAX } else { error / allowed });
             }
         }
-        rig.commands.release_buffers()?;
+        harness.backend.release_buffers()?;
         Ok(worst)
-    }
-}
-
-pub fn sigmoid(x: f64) -> f64 {
-    1.0 / (1.0 + (-x).exp())
-}
-
-pub fn dot(a: impl IntoIterator<Item = f64>, b: impl IntoIterator<Item = f64>) -> f64 {
-    a.into_iter().zip(b).map(|(a, b)| a * b).sum()
-}
-
-/// `length` values from `start`, in double precision.
-pub fn wide(values: &[f32], start: usize, length: usize) -> impl Iterator<Item = f64> + Clone {
-    values[start..][..length].iter().copied().map(f64::from)
-}
-
-pub fn combined(combine: Combine, value: f64, held: f32) -> f64 {
-    let held = f64::from(held);
-    match combine {
-        Combine::Replace => value,
-        Combine::Add => value + held,
-        Combine::Gate => value * held * sigmoid(held),
     }
 }

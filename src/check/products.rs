@@ -2,19 +2,17 @@
 
 use std::{ops::Range, rc::Rc};
 
-use super::{
-    case::{Case, Rig, combined},
-    weights::RandomMatrix,
-};
+use super::case::{Array, Case, Harness};
 use crate::{
-    checkpoint::{Caching, FileReader, TileLayout},
-    error::Result,
-    gpu::Buffer,
-    kernels::{
-        method::Method,
-        product::{self, DeviceTile, Product},
+    backend::{
+        Buffer, Kernel,
+        gpu::kernels::method::Method,
+        kernel::{Dequantize, DeviceTile, ExpertMatrices, ExpertTile, Product, RoutedProduct, Words},
     },
+    checkpoint::{Caching, FileReader, Matrix, TileLayout},
+    error::Result,
     program::Combine,
+    quant::{Tile, TileHeader},
 };
 
 /// Errors are measured against the root of the sum of the terms' squares. Single precision has 24
@@ -22,139 +20,183 @@ use crate::{
 const SINGLE_TOLERANCE: f64 = 1e-4;
 const HALF_TOLERANCE: f64 = 8e-3;
 
-/// One tile of a random matrix, on the device once or several times over.
+fn tile_bytes(layout: &TileLayout) -> Result<Vec<u8>> {
+    let mut bytes = vec![0xff; layout.bytes as usize];
+    for (at, span) in &layout.pieces {
+        FileReader::default().read(
+            span,
+            &mut bytes[*at as usize..][..span.bytes as usize],
+            Caching::Cached,
+        )?;
+    }
+    Ok(bytes)
+}
+
+/// One tile of a matrix, on the device once or several times over.
 pub struct DeviceMatrix {
-    matrix: RandomMatrix,
+    matrix: Matrix,
     pub layout: TileLayout,
-    copies: Vec<Rc<Buffer>>,
+    array: Rc<Array>,
+}
+
+/// What a product is given, beside its matrix.
+#[derive(Clone, Copy)]
+pub struct ProductCase {
+    pub tokens: u32,
+    pub method: Option<Method>,
+    pub combine: Combine,
+    pub biased: bool,
+    /// As in real models, a few inputs are huge: beyond half precision, or within it until they are summed.
+    pub has_outliers: bool,
+}
+
+impl ProductCase {
+    pub fn plain(tokens: u32, method: Option<Method>) -> Self {
+        Self { tokens, method, combine: Combine::Replace, biased: false, has_outliers: false }
+    }
 }
 
 impl DeviceMatrix {
-    pub fn new(rig: &mut Rig, matrix: RandomMatrix, rows: Range<u32>, copies: u64) -> Result<Rc<Self>> {
-        let layout = matrix.0.tile(rows);
-        let mut bytes = vec![0xff; layout.bytes as usize];
-        for (at, span) in &layout.pieces {
-            FileReader::default().read(
-                span,
-                &mut bytes[*at as usize..][..span.bytes as usize],
-                Caching::Cached,
-            )?;
-        }
-        let copies = (0..copies).map(|_| rig.upload(&bytes)).collect::<Result<_>>()?;
-        Ok(Rc::new(Self { matrix, layout, copies }))
+    pub fn new(harness: &mut Harness, matrix: Matrix, rows: Range<u32>, copies: u64) -> Result<Rc<Self>> {
+        let layout = matrix.tile(rows);
+        let array = harness.copies(tile_bytes(&layout)?, copies)?;
+        Ok(Rc::new(Self { matrix, layout, array }))
     }
 
-    fn tile(&self, turn: usize) -> DeviceTile<'_> {
-        DeviceTile { buffer: &self.copies[turn % self.copies.len()], offset: 0, layout: &self.layout }
+    /// Its first few rows, which the scalar back end multiplies quickly.
+    pub fn sample(&self, harness: &mut Harness) -> Result<Rc<Self>> {
+        let rows = self.matrix.rows.min(16);
+        Self::new(harness, Matrix { rows, ..self.matrix.clone() }, 0..rows, 1)
     }
 
     fn label(&self) -> String {
         format!("{} {}x{}", self.layout.format.name(), self.layout.rows.len(), self.layout.cols)
     }
 
-    pub fn product(
-        self: &Rc<Self>,
-        rig: &mut Rig,
-        method: Method,
-        tokens: u32,
-        combine: Combine,
-        biased: bool,
-    ) -> Result<Case> {
-        let x = rig.random.values(tokens * self.layout.cols);
-        self.product_of(rig, method, x, combine, biased)
+    /// The root of the sum of a product's squared terms; 0 for a row outside the tile.
+    fn term_size(&self, row: u32, input: &[f32]) -> f64 {
+        if !self.layout.rows.contains(&row) {
+            return 0.0;
+        }
+        let mut weights = vec![0.0; input.len()];
+        let tile = Tile { format: self.layout.format, header: &self.layout.header, bytes: &self.array.bytes };
+        tile.decode_row((row - self.layout.rows.start) as usize, &mut weights);
+        weights.iter().zip(input).map(|(weight, input)| f64::from(weight * input).powi(2)).sum::<f64>().sqrt()
     }
 
-    /// As in real models, a few inputs are huge: beyond half precision, or within it until they are summed.
-    pub fn product_of_outliers(
-        self: &Rc<Self>,
-        rig: &mut Rig,
-        method: Method,
-        tokens: u32,
-        combine: Combine,
-    ) -> Result<Case> {
+    pub fn product(self: &Rc<Self>, harness: &mut Harness, case: ProductCase) -> Result<Case> {
+        let ProductCase { tokens, method, combine, biased, has_outliers } = case;
+        let width = self.matrix.rows;
         let cols = self.layout.cols as usize;
-        let mut x = rig.random.values(tokens * self.layout.cols);
-        x[cols - 1] = 3e5;
-        x[(tokens as usize - 1) * cols + 40] = -7e4;
-        x[cols + 32..][..32].fill(5e4);
-        self.product_of(rig, method, x, combine, false)
-    }
-
-    fn product_of(
-        self: &Rc<Self>,
-        rig: &mut Rig,
-        method: Method,
-        x: Vec<f32>,
-        combine: Combine,
-        biased: bool,
-    ) -> Result<Case> {
-        let width = self.matrix.0.rows;
-        let cols = self.layout.cols;
-        let tokens = x.len() as u32 / cols;
-        let input = rig.upload(&x)?;
-        let (held, output) = rig.noise(tokens * width)?;
-        let (bias, vectors) = rig.noise(3 + width)?;
-        let recorded = self.clone();
-        let known = self.clone();
-        let weights = self.layout.rows.len() as u64 * u64::from(cols);
-        Ok(Case {
-            name: format!("product {} rows={tokens}", self.label()),
-            outputs: vec![(output.clone(), tokens * width)],
-            record: Box::new(move |commands, turn| {
-                let bias_at = biased.then_some(3);
-                let product = Product {
-                    input: &input,
-                    tokens,
-                    output: &output,
-                    output_width: width,
-                    vectors: &vectors,
-                    bias_at,
+        let mut input = harness.random.values(tokens * self.layout.cols);
+        if has_outliers {
+            input[cols - 1] = 3e5;
+            input[(tokens as usize - 1) * cols + 40] = -7e4;
+            input[cols + 32..][..32].fill(5e4);
+        }
+        let arrays = vec![
+            harness.noise(tokens * width)?,
+            self.array.clone(),
+            harness.array(&input)?,
+            harness.noise(3 + width)?,
+        ];
+        let layout = self.layout.clone();
+        let case =
+            Case::new(format!("product {} rows={tokens}", self.label()), arrays, move |backend, buffers| {
+                let tile = DeviceTile { buffer: &buffers[1], offset: 0, layout: &layout };
+                let bias = biased.then_some(Words { buffer: &buffers[3], at: 3 });
+                backend.run(Kernel::Product(Product {
+                    bias,
                     combine,
-                };
-                product.record(commands, method, recorded.tile(turn))
-            }),
-            expected: Box::new(move |_, index| {
-                let token = index / width as usize;
-                let row = index % width as usize;
-                let cols = cols as usize;
-                if !known.layout.rows.contains(&(row as u32)) {
-                    return (held[index].into(), 0.0);
-                }
-                let terms =
-                    (0..cols).map(|col| known.matrix.weight(row, col) * f64::from(x[token * cols + col]));
-                let (sum, squares) =
-                    terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term));
-                let value =
-                    combined(combine, sum + if biased { bias[3 + row].into() } else { 0.0 }, held[index]);
-                (
-                    value,
-                    1e-6 + f64::sqrt(squares)
-                        * if method.is_half() { HALF_TOLERANCE } else { SINGLE_TOLERANCE },
-                )
-            }),
-            bytes: self.layout.bytes + 4 * u64::from(tokens * (cols + width)),
-            flops: 2 * weights * u64::from(tokens),
-        })
+                    ..Product::plain(tile, &buffers[2], tokens, &buffers[0], width)
+                }))
+            });
+        let share = if method.is_some_and(Method::is_half) { HALF_TOLERANCE } else { SINGLE_TOLERANCE };
+        let known = self.clone();
+        let tolerance = move |_, index: usize, _| {
+            let input = &input[index / width as usize * cols..][..cols];
+            1e-6 + share * known.term_size(index as u32 % width, input)
+        };
+        let flops = 2 * self.layout.rows.len() as u64 * cols as u64 * u64::from(tokens);
+        Ok(Case { tolerance: Box::new(tolerance), method, flops, ..case })
     }
 
-    pub fn dequantized(self: &Rc<Self>, rig: &mut Rig) -> Result<Case> {
-        let cols = self.layout.cols as usize;
-        let first_row = self.layout.rows.start as usize;
+    pub fn dequantized(&self, harness: &mut Harness) -> Result<Case> {
         let words = self.layout.rows.len() as u32 * self.layout.cols;
-        let output = rig.empty(words)?;
-        let recorded = self.clone();
+        let layout = self.layout.clone();
+        let case = Case::new(
+            format!("dequantize {}", self.label()),
+            vec![harness.noise(words)?, self.array.clone()],
+            move |backend, buffers| {
+                let tile = DeviceTile { buffer: &buffers[1], offset: 0, layout: &layout };
+                backend.run(Kernel::Dequantize(Dequantize { tile, output: &buffers[0] }))
+            },
+        );
+        Ok(Case { tolerance: Box::new(|_, _, _| 1e-6), flops: words.into(), ..case })
+    }
+
+    /// Takes the matrix as four stacked experts of two tiles each, in two slabs.
+    pub fn routed(self: &Rc<Self>, harness: &mut Harness, method: Option<Method>) -> Result<Case> {
+        const CHOICES: [u32; 6] = [0, 3, 1, 2, 2, 3];
+        let rows = self.layout.rows.len() as u32 / 4;
+        let (format, cols, first_row) = (self.layout.format, self.layout.cols, self.layout.rows.start);
+        let mut slabs = [Vec::new(), Vec::new()];
+        let mut directory = Vec::new();
+        for (expert, part) in (0..4).flat_map(|expert| [(expert, 0..7), (expert, 7..rows)]) {
+            let start = first_row + expert * rows;
+            let layout = self.matrix.tile(start + part.start..start + part.end);
+            let slab = &mut slabs[expert as usize % 2];
+            let header = TileHeader { start: slab.len() as u32 / 4, ..layout.header };
+            directory.push(ExpertTile {
+                header,
+                first_row: part.start,
+                rows: part.len() as u32,
+                slab: expert % 2,
+                bytes: layout.bytes as u32,
+            });
+            slab.extend(tile_bytes(&layout)?);
+            slab.resize(Buffer::padded(slab.len() as u64) as usize, 0xff);
+        }
+        let input = harness.random.values(4 * cols);
+        let choices =
+            Vec::from_iter([0; 2].into_iter().chain(CHOICES.into_iter().flat_map(|expert| [expert, 0])));
+        let arrays = vec![
+            harness.noise(6 * rows)?,
+            harness.array(&input)?,
+            harness.array(&choices)?,
+            harness.array(&directory)?,
+            harness.array(&slabs[0])?,
+            harness.array(&slabs[1])?,
+        ];
+        let case = Case::new(format!("routed product {}", self.label()), arrays, move |backend, buffers| {
+            let matrices = ExpertMatrices {
+                format,
+                rows,
+                cols,
+                slabs: buffers[4..].to_vec(),
+                tiles_each: 2,
+                directory_at: 0,
+                most_tile_rows: rows - 7,
+            };
+            backend.run(Kernel::RoutedProduct(RoutedProduct {
+                matrices: &matrices,
+                directory: &buffers[3],
+                choices: Words { buffer: &buffers[2], at: 2 },
+                routes: 6,
+                input: &buffers[1],
+                first_input: 1,
+                routes_per_input: 2,
+                output: &buffers[0],
+                combine: Combine::Gate,
+            }))
+        });
         let known = self.clone();
-        Ok(Case {
-            name: format!("dequantize {}", self.label()),
-            outputs: vec![(output.clone(), words)],
-            record: Box::new(move |commands, turn| {
-                product::dequantize(commands, recorded.tile(turn), &output)
-            }),
-            expected: Box::new(move |_, index| {
-                (known.matrix.weight(first_row + index / cols, index % cols), 1e-6)
-            }),
-            bytes: self.layout.bytes + 4 * u64::from(words),
-            flops: words.into(),
-        })
+        let tolerance = move |_, index: usize, _| {
+            let route = index / rows as usize;
+            let input = &input[(1 + route / 2) * cols as usize..][..cols as usize];
+            1e-6 + SINGLE_TOLERANCE
+                * known.term_size(first_row + CHOICES[route] * rows + index as u32 % rows, input)
+        };
+        Ok(Case { tolerance: Box::new(tolerance), method, ..case })
     }
 }

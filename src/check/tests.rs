@@ -1,20 +1,38 @@
-use super::*;
+use std::sync::Arc;
+
+use super::{Checker, case::Harness, rowwise, weights::random_matrix};
 use crate::{
-    gpu::{Backend, Capabilities, CardKind, DeviceChoice, Gpu},
-    kernels::{
-        choices::{all_candidates, candidates},
-        tuning::Choice,
+    backend::{
+        Api, DeviceChoice,
+        gpu::{
+            Capabilities, CardKind, GpuDevice,
+            kernels::{
+                choices::{all_candidates, candidates},
+                method::Method,
+                tuning::{Choice, Tuning},
+            },
+        },
     },
+    checkpoint::{FileReader, Matrix},
+    error::Result,
+    program::Combine,
+    quant::{Format, Tile},
 };
 
-fn open(backend: Option<Backend>) -> std::sync::Arc<Gpu> {
-    Gpu::open(&DeviceChoice { device: None, backend })
-        .expect("the tests need an adapter; scripts/test installs one")
+fn open(backend: Option<Api>) -> Arc<GpuDevice> {
+    let device = GpuDevice::open(&DeviceChoice { device: None, backend })
+        .expect("the tests need an adapter; scripts/test installs one");
+    device.set_tuning(Tuning::defaults(&device.gpu));
+    device
 }
 
-fn prove(gpu: &std::sync::Arc<Gpu>, checks: impl FnOnce(&mut Checker) -> Result<()>) {
-    let rig = &mut Rig::new(gpu, Default::default()).unwrap();
-    let mut checker = Checker { rig, findings: Vec::new(), on_finding: &mut |_| {} };
+fn harness(device: &Arc<GpuDevice>) -> Harness {
+    Harness::new(&(device.clone() as _), &Default::default()).unwrap()
+}
+
+fn prove(device: &Arc<GpuDevice>, checks: impl FnOnce(&mut Checker) -> Result<()>) {
+    let harness = &mut harness(device);
+    let mut checker = Checker { harness, findings: Vec::new(), on_finding: &mut |_| {} };
     checks(&mut checker).unwrap();
     assert!(!checker.findings.is_empty());
     let failed: Vec<_> = checker.findings.iter().filter(|finding| !finding.passed).collect();
@@ -24,9 +42,9 @@ fn prove(gpu: &std::sync::Arc<Gpu>, checks: impl FnOnce(&mut Checker) -> Result<
 /// A GPU's methods are proved on a software adapter too, though it would never choose them. It takes
 /// minutes to compile them all, so each format gets the smallest of each template and, if `in_turn`,
 /// its turn of the others. On a GPU, `sluice check --all` proves every pair.
-fn prove_gpu_methods(gpu: &std::sync::Arc<Gpu>, formats: &[Format], in_turn: bool) {
-    let as_a_card = Capabilities { kind: CardKind::Discrete, ..gpu.capabilities.clone() };
-    prove(gpu, |checker| {
+fn prove_gpu_methods(device: &Arc<GpuDevice>, formats: &[Format], in_turn: bool) {
+    let as_a_card = Capabilities { kind: CardKind::Discrete, ..device.gpu.capabilities.clone() };
+    prove(device, |checker| {
         for (turn, &format) in formats.iter().enumerate() {
             let smallest = [1, 16].map(|tokens| candidates(&as_a_card, format, tokens)[0]);
             let shared = all_candidates(&as_a_card, Format::F32);
@@ -48,10 +66,8 @@ fn prove_gpu_methods(gpu: &std::sync::Arc<Gpu>, formats: &[Format], in_turn: boo
 
 #[test]
 fn every_kernel_matches_its_reference() {
-    let gpu = open(None);
-    prove(&gpu, |checker| {
-        checker.everything(|format| all_candidates(&gpu.capabilities, format), &Tuning::defaults(&gpu))
-    });
+    let device = open(None);
+    prove(&device, |checker| checker.everything(true));
 }
 
 #[test]
@@ -62,30 +78,56 @@ fn every_method_for_gpus_matches_the_reference() {
 #[test]
 #[cfg(target_os = "linux")]
 fn the_kernels_need_no_optional_feature() {
-    let gpu = open(Some(Backend::Gl));
-    assert!(!gpu.capabilities.subgroups && !gpu.capabilities.half);
-    let tuning = Tuning::defaults(&gpu);
-    prove(&gpu, |checker| checker.everything(|format| tuning.methods(format), &tuning));
-    prove_gpu_methods(&gpu, &[Format::Nf4Nested], false);
+    let device = open(Some(Api::Gl));
+    assert!(!device.gpu.capabilities.subgroups && !device.gpu.capabilities.half);
+    prove(&device, |checker| checker.everything(false));
+    prove_gpu_methods(&device, &[Format::Nf4Nested], false);
 }
 
 #[test]
 fn a_wrong_result_is_noticed() {
-    let mut rig = Rig::new(&open(None), Default::default()).unwrap();
-    let case = rowwise::norm(&mut rig, 2, 1, 64, 64, Combine::Add).unwrap();
-    assert!(case.verify(&mut rig, usize::MAX).unwrap() <= 1.0);
-    // The second run adds its result to the first's.
-    assert!(case.verify(&mut rig, usize::MAX).unwrap() > 1.0);
+    let mut harness = harness(&open(None));
+    let case = rowwise::norm(&mut harness, 2, 1, 64, 64, Combine::Add).unwrap();
+    assert!(case.verify(&mut harness).unwrap() <= 1.0);
+    // The second run adds its result to the first's, on the device alone.
+    assert!(case.verify(&mut harness).unwrap() > 1.0);
 }
 
 #[test]
 fn a_saved_tuning_may_name_only_candidates() {
-    let gpu = open(None);
-    let mut tuning = Tuning::defaults(&gpu);
-    let method = all_candidates(&gpu.capabilities, Format::Bf16)[1];
-    assert!(tuning.choose(&gpu.capabilities, Choice { format: Format::Bf16, tokens: 1, method }));
+    let device = open(None);
+    let mut tuning = Tuning::defaults(&device.gpu);
+    let method = all_candidates(&device.gpu.capabilities, Format::Bf16)[1];
+    assert!(tuning.choose(&device.gpu.capabilities, Choice { format: Format::Bf16, tokens: 1, method }));
     let saved = serde_json::to_string(&tuning).unwrap();
-    let load = |text: &str| serde_json::from_str::<Tuning>(text).unwrap().checked(&gpu);
+    let load = |text: &str| serde_json::from_str::<Tuning>(text).unwrap().checked(&device.gpu);
     assert_eq!(load(&saved).unwrap().method(Format::Bf16, 1), method);
     assert_eq!(load(&saved.replacen("\"rows\":", "\"rows\":99", 1)), None);
+}
+
+/// The scalar back end reads tiles too, so it must be shown to read each as the whole matrix's rows.
+#[test]
+fn a_tile_holds_the_same_weights_wherever_it_is_cut() {
+    let decode = |matrix: &Matrix, rows: std::ops::Range<u32>, row: u32| {
+        let layout = matrix.tile(rows.clone());
+        let mut bytes = vec![0xff; layout.bytes as usize];
+        for (at, span) in &layout.pieces {
+            bytes[*at as usize..][..span.bytes as usize]
+                .copy_from_slice(&FileReader::default().read_all(span).unwrap());
+        }
+        let mut weights = vec![0.0; matrix.cols as usize];
+        Tile { format: layout.format, header: &layout.header, bytes: &bytes }
+            .decode_row((row - rows.start) as usize, &mut weights);
+        weights
+    };
+    for format in Format::ALL {
+        let matrix = random_matrix(format, 163, 331, 128);
+        for first in [1, 5, 33, 100, 161] {
+            assert_eq!(
+                decode(&matrix, first..163, 161),
+                decode(&matrix, 0..163, 161),
+                "{format:?} from {first}"
+            );
+        }
+    }
 }

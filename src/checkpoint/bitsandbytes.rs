@@ -4,9 +4,10 @@ use safetensors::Dtype;
 use serde::Deserialize;
 
 use super::{
-    matrix::{Blocks, Encoding, expect_shape},
+    matrix::{Blocks, Encoding},
     reader::{FileReader, Span},
-    tensors::{Tensor, Tensors},
+    tensor::{Tensor, expect_shape},
+    tensors::Tensors,
 };
 use crate::error::Result;
 

@@ -1,82 +1,9 @@
 //! A weight matrix as it is stored: where its bytes lie and how they decode.
 
-use half::{bf16, f16};
-use safetensors::Dtype;
-use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
-use super::{
-    bitsandbytes,
-    fp8::Fp8Scales,
-    reader::{FileReader, Span},
-    tensors::{Tensor, Tensors},
-};
-use crate::error::Result;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Float {
-    F32,
-    F16,
-    Bf16,
-}
-
-impl Float {
-    pub fn of(tensor: &Tensor) -> Result<Self> {
-        match tensor.dtype {
-            Dtype::F32 => Ok(Self::F32),
-            Dtype::F16 => Ok(Self::F16),
-            Dtype::BF16 => Ok(Self::Bf16),
-            other => Err(tensor.fault(format_args!(
-                "has type {other}, which Sluice cannot read here; use an F32, F16, BF16, FP8 (e4m3) or bitsandbytes copy of the model"
-            ))),
-        }
-    }
-
-    pub fn bytes(self) -> u64 {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-
-    pub fn decode(self, bytes: &[u8], values: &mut Vec<f32>) {
-        let singles = bytes.as_chunks::<4>().0.iter();
-        let halves = bytes.as_chunks::<2>().0.iter();
-        match self {
-            Self::F32 => values.extend(singles.map(|&bytes| f32::from_le_bytes(bytes))),
-            Self::F16 => values.extend(halves.map(|&bytes| f16::from_le_bytes(bytes).to_f32())),
-            Self::Bf16 => values.extend(halves.map(|&bytes| bf16::from_le_bytes(bytes).to_f32())),
-        }
-    }
-}
-
-/// Which decoder reads a matrix. FP4 is NF4 with another table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Format {
-    F32,
-    F16,
-    Bf16,
-    Nf4,
-    /// With double quantization.
-    Nf4Nested,
-    Int8,
-    Fp8,
-}
-
-impl Format {
-    pub const ALL: [Self; 7] =
-        [Self::F32, Self::F16, Self::Bf16, Self::Nf4, Self::Nf4Nested, Self::Int8, Self::Fp8];
-
-    pub fn name(self) -> &'static str {
-        ["f32", "f16", "bf16", "nf4", "nf4-nested", "int8", "fp8"][self as usize]
-    }
-
-    pub fn bits(self) -> u32 {
-        match self {
-            Self::F32 => 32,
-            Self::F16 | Self::Bf16 => 16,
-            Self::Int8 | Self::Fp8 => 8,
-            Self::Nf4 | Self::Nf4Nested => 4,
-        }
-    }
-}
+use super::reader::Span;
+use crate::quant::{Float, Format};
 
 /// Values picked from `table` by codes, each block of which has a scale.
 #[derive(Clone, Debug)]
@@ -84,6 +11,29 @@ pub struct Blocks {
     pub table: Span,
     pub scales: Span,
     pub block_size: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Fp8Scales {
+    pub span: Span,
+    /// `None` for a byte that holds a float's exponent.
+    pub float: Option<Float>,
+    /// A block's rows and columns, each a power of two.
+    pub block: [u32; 2],
+    /// Of each matrix in the tensor. Where experts are stacked, each one's blocks start afresh.
+    pub matrix_rows: u32,
+}
+
+impl Fp8Scales {
+    /// The scales of these stored rows, which lie in one matrix, and how far into a block they start.
+    pub(super) fn of_rows(&self, rows: &Range<u64>, cols: u32) -> (Span, u32) {
+        let matrix_rows = u64::from(self.matrix_rows);
+        let high = u64::from(self.block[0]);
+        let block_of = |row: u64| row / matrix_rows * matrix_rows.div_ceil(high) + row % matrix_rows / high;
+        let bytes = u64::from(cols.div_ceil(self.block[1])) * self.float.map_or(1, Float::bytes);
+        let span = self.span.slice(block_of(rows.start) * bytes..(block_of(rows.end - 1) + 1) * bytes);
+        (span, (rows.start % matrix_rows % high) as u32)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -139,44 +89,4 @@ impl Matrix {
             Encoding::Fp8(_) => Format::Fp8,
         }
     }
-}
-
-impl Tensors {
-    /// The format follows from the tensor's companions, never from the config's list of skipped
-    /// modules, whose entries are patterns.
-    pub fn matrix(
-        &self,
-        name: &str,
-        shape: &[u32],
-        row_axes: usize,
-        reader: &mut FileReader,
-    ) -> Result<Matrix> {
-        let tensor = self.get(name)?;
-        let [rows, cols] = [&shape[..row_axes], &shape[row_axes..]].map(|axes| axes.iter().product());
-        let encoding = if let Some(scales) = Fp8Scales::find(self, tensor, shape)? {
-            Encoding::Fp8(scales)
-        } else if let Some(encoding) = bitsandbytes::encoding(self, tensor, shape, rows, reader)? {
-            encoding
-        } else {
-            Encoding::Float(self.floats(name, shape)?.1)
-        };
-        Ok(Matrix { rows, cols, first_row: 0, data: tensor.span.clone(), encoding })
-    }
-
-    /// A tensor that is not quantized.
-    pub fn floats(&self, name: &str, shape: &[u32]) -> Result<(Span, Float)> {
-        let tensor = self.get(name)?;
-        let float = Float::of(tensor)?;
-        expect_shape(tensor, &tensor.shape, shape)?;
-        Ok((tensor.span.clone(), float))
-    }
-}
-
-pub fn expect_shape(tensor: &Tensor, found: &[u64], expected: &[u32]) -> Result<()> {
-    if found.iter().copied().eq(expected.iter().map(|&size| u64::from(size))) {
-        return Ok(());
-    }
-    Err(tensor.fault(format_args!(
-        "has shape {found:?} but config.json implies {expected:?}; use the config that came with these weights"
-    )))
 }

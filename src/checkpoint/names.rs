@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{config::Config, matrix::Float, tensors::Tensor};
+use super::{config::Config, tensor::Tensor};
 use crate::error::Result;
 
 const HEAD: &str = "lm_head.weight";
@@ -14,7 +14,7 @@ pub fn standardize(tensors: &mut BTreeMap<String, Tensor>, config: &Config) -> R
         rename(tensors, &stored, standard);
     }
     // Of two tied tensors safetensors keeps one, which may be the head.
-    if is_tied(config)? && tensors.get(HEAD).is_some_and(|head| Float::of(head).is_ok()) {
+    if is_tied(config)? && tensors.get(HEAD).is_some_and(|head| head.float().is_ok()) {
         let has_norm = |root: &&str| tensors.contains_key(&format!("{root}.norm.weight"));
         if let Some(root) = ["model", TEXT_ROOT].into_iter().find(has_norm) {
             rename(tensors, HEAD, format!("{root}.embed_tokens.weight"));

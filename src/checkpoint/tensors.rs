@@ -8,13 +8,14 @@ use std::{
     sync::Arc,
 };
 
-use safetensors::{Dtype, tensor::Metadata};
+use safetensors::tensor::Metadata;
 
 use super::{
     config::Config,
     hub::{Index, Repository, shard_names, shards_with},
     names,
     reader::{Source, Span},
+    tensor::Tensor,
 };
 use crate::{
     error::{Error, Result},
@@ -24,20 +25,6 @@ use crate::{
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-#[derive(Clone, Debug)]
-pub struct Tensor {
-    pub name: String,
-    pub dtype: Dtype,
-    pub shape: Vec<u64>,
-    pub span: Span,
-}
-
-impl Tensor {
-    pub fn fault(&self, problem: impl std::fmt::Display) -> Error {
-        Error::checkpoint(self.span.source.path(), format!("{} {problem}", self.name))
-    }
-}
 
 #[derive(Clone)]
 pub struct Tensors {

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::{
-    matrix::{Encoding, Format, Matrix},
+    matrix::{Encoding, Matrix},
     reader::Span,
 };
+use crate::quant::{Format, TileHeader};
 
 #[derive(Clone, Debug)]
 pub struct TileLayout {
@@ -16,8 +17,7 @@ pub struct TileLayout {
     pub pieces: Vec<(u64, Span)>,
     /// The pieces and the padding between them.
     pub bytes: u64,
-    /// The shaders' `Tile`.
-    pub header: [u32; 16],
+    pub header: TileHeader,
 }
 
 impl TileLayout {
@@ -47,70 +47,45 @@ impl Matrix {
     pub fn tile(&self, rows: Range<u32>) -> TileLayout {
         let stored_rows = u64::from(self.first_row + rows.start)..u64::from(self.first_row + rows.end);
         let weights = scaled(&stored_rows, self.cols.into());
-        let mut tile = TileLayout {
-            format: self.format(),
-            rows,
-            cols: self.cols,
-            pieces: Vec::new(),
-            bytes: 0,
-            header: [0; 16],
-        };
-        let [mut table_at, mut scales_at, mut code_skip, mut block_skip, mut block_shift] = [0; 5];
-        let [mut nested_table_at, mut nested_scales_at, mut nested_skip, mut nested_shift, mut nested_offset] =
-            [0; 5];
-        let mut rectangles = [0; 4];
+        let mut header = TileHeader { cols: self.cols, ..TileHeader::default() };
+        let mut tile =
+            TileLayout { format: self.format(), rows, cols: self.cols, pieces: Vec::new(), bytes: 0, header };
         match &self.encoding {
             Encoding::Float(float) => _ = tile.place(self.data.slice(scaled(&weights, float.bytes()))),
             Encoding::Int8 { row_scales } => {
                 tile.place(self.data.slice(weights));
-                scales_at = tile.place(row_scales.slice(scaled(&stored_rows, 4)));
+                header.scales_at = tile.place(row_scales.slice(scaled(&stored_rows, 4)));
             }
             Encoding::Fp8(scales) => {
                 let (span, row_skip) = scales.of_rows(&stored_rows, self.cols);
                 let [high, wide] = scales.block;
                 tile.place(self.data.slice(weights));
-                scales_at = tile.place(span);
-                block_shift = wide.ilog2();
-                let scale_type = scales.float.map_or(3, |float| float as u32);
-                rectangles = [row_skip, high.ilog2(), self.cols.div_ceil(wide), scale_type];
+                header.scales_at = tile.place(span);
+                header.block_shift = wide.ilog2();
+                header.row_skip = row_skip;
+                header.row_shift = high.ilog2();
+                header.row_blocks = self.cols.div_ceil(wide);
+                header.scale_type = scales.float.map_or(3, |float| float as u32);
             }
             Encoding::FourBit { blocks, nested } => {
                 let touched = blocks_of(&weights, blocks.block_size);
+                let scale_bytes = if nested.is_some() { 1 } else { 4 };
                 tile.place(self.data.slice(blocks_of(&weights, 2)));
-                table_at = tile.place(blocks.table.clone());
-                scales_at =
-                    tile.place(blocks.scales.slice(scaled(&touched, if nested.is_some() { 1 } else { 4 })));
-                code_skip = (weights.start % 2) as u32;
-                block_skip = (weights.start % u64::from(blocks.block_size)) as u32;
-                block_shift = blocks.block_size.ilog2();
+                header.table_at = tile.place(blocks.table.clone());
+                header.scales_at = tile.place(blocks.scales.slice(scaled(&touched, scale_bytes)));
+                header.code_skip = (weights.start % 2) as u32;
+                header.block_skip = (weights.start % u64::from(blocks.block_size)) as u32;
+                header.block_shift = blocks.block_size.ilog2();
                 if let Some((outer, offset)) = nested {
-                    nested_table_at = tile.place(outer.table.clone());
-                    nested_scales_at =
-                        tile.place(outer.scales.slice(scaled(&blocks_of(&touched, outer.block_size), 4)));
-                    nested_skip = (touched.start % u64::from(outer.block_size)) as u32;
-                    nested_shift = outer.block_size.ilog2();
-                    nested_offset = offset.to_bits();
+                    let outer_scales = outer.scales.slice(scaled(&blocks_of(&touched, outer.block_size), 4));
+                    header.nested_table_at = tile.place(outer.table.clone());
+                    header.nested_scales_at = tile.place(outer_scales);
+                    header.nested_skip = (touched.start % u64::from(outer.block_size)) as u32;
+                    header.nested_shift = outer.block_size.ilog2();
+                    header.nested_offset = *offset;
                 }
             }
         }
-        tile.header = [
-            self.cols,
-            table_at,
-            scales_at,
-            nested_table_at,
-            nested_scales_at,
-            code_skip,
-            block_skip,
-            block_shift,
-            nested_skip,
-            nested_shift,
-            nested_offset,
-            0,
-            rectangles[0],
-            rectangles[1],
-            rectangles[2],
-            rectangles[3],
-        ];
-        tile
+        TileLayout { header, ..tile }
     }
 }

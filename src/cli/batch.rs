@@ -49,7 +49,7 @@ pub fn run(args: &Args) -> Outcome {
         return Err(Error::InvalidInput(problem).into());
     }
     let mut results = Output::open(&args.output)?;
-    let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
+    let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     results.claim_for(&args.model.name(), &engine.model.identity.digest()?)?;
 
     let mut progress = Progress::new();

@@ -7,11 +7,10 @@ use serde::Serialize;
 use super::{INTERRUPT, Outcome, flags::DeviceFlags, output};
 use crate::{
     bench::Adapter,
-    check::{Checker, Finding, case::Rig},
-    checkpoint::Format,
+    check::{Checker, Finding, case::Harness},
     engine::Options,
     error::Error,
-    kernels::{choices::all_candidates, tuning::Tuning},
+    plan::Mode,
 };
 
 #[derive(clap::Args)]
@@ -41,8 +40,8 @@ struct Report {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let gpu = output::open_gpu(&args.device.choice())?;
-    let tuning = Tuning::for_adapter(&gpu);
+    let device = output::open_device(&args.device.choice())?;
+
     let mut on_finding = |finding: &Finding| {
         let verdict = if finding.passed { "ok    " } else { "FAILED" };
         output::note(format_args!(
@@ -52,24 +51,22 @@ pub fn run(args: &Args) -> Outcome {
         ));
     };
     let mut checker = Checker {
-        rig: &mut Rig::new(&gpu, INTERRUPT.clone())?,
+        harness: &mut Harness::new(&device, &INTERRUPT)?,
         findings: Vec::new(),
         on_finding: &mut on_finding,
     };
-    let finished = checker.everything(
-        |format: Format| {
-            if args.all { all_candidates(&gpu.capabilities, format) } else { tuning.methods(format) }
-        },
-        &tuning,
-    );
+    let finished = checker.everything(args.all);
     let options = Options { interrupt: INTERRUPT.clone(), ..Options::default() };
-    let finished =
-        finished.and_then(|()| args.fixtures.iter().try_for_each(|root| checker.fixtures(root, &options)));
+    let finished = finished.and_then(|()| {
+        args.fixtures
+            .iter()
+            .try_for_each(|root| checker.fixtures(root, &options, &[Mode::Resident, Mode::Stream]))
+    });
     let checks = checker.findings;
     let failed = checks.iter().filter(|finding| !finding.passed).count();
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
-        device: Adapter::of(&gpu),
+        device: Adapter::of(&*device),
         passed: finished.is_ok() && failed == 0,
         checks,
     };

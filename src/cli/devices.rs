@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::{Outcome, output};
 use crate::{
+    backend::gpu::{self, CardDescription},
     error::Error,
-    gpu::{self, CardDescription},
     size::Size,
 };
 

@@ -7,13 +7,16 @@ use serde_json::{Map, Value};
 
 use super::{Failure, INTERRUPT, Outcome};
 use crate::{
+    backend::{
+        Api, DeviceChoice, Upload,
+        tables::{CacheType, MAX_DRAFT_ROWS},
+    },
     compress::Compression,
-    engine::{Draft, Model, Options, Prompt, Request, Sampling},
-    executor::{MAX_BRANCH, Mode, PageCache},
-    gpu::{Backend, DeviceChoice},
+    engine::{Draft, Model, Options, Prompt, Request},
     media::Media,
+    plan::{Mode, PageCache},
+    sampling::Sampling,
     size::Size,
-    stream::Upload,
     text::Message,
 };
 
@@ -25,7 +28,7 @@ pub struct DeviceFlags {
     device: Option<String>,
     /// The graphics interface
     #[arg(long)]
-    backend: Option<Backend>,
+    backend: Option<Api>,
 }
 
 impl DeviceFlags {
@@ -93,8 +96,8 @@ struct DraftTokens(Option<u32>);
 fn draft_tokens(text: &str) -> Result<DraftTokens, String> {
     match (text, text.parse()) {
         ("auto", _) => Ok(DraftTokens(None)),
-        (_, Ok(count @ ..MAX_BRANCH)) => Ok(DraftTokens(Some(count))),
-        _ => Err(format!("expected `auto` or a whole number below {MAX_BRANCH}")),
+        (_, Ok(count @ ..MAX_DRAFT_ROWS)) => Ok(DraftTokens(Some(count))),
+        _ => Err(format!("expected `auto` or a whole number below {MAX_DRAFT_ROWS}")),
     }
 }
 
@@ -138,6 +141,9 @@ pub struct ModelFlags {
     /// Whether weights are read through the system's file cache
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     page_cache: PageCache,
+    /// The precision of the KV cache
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    cache_type: CacheType,
     /// Quantize a 16-bit model once, and run the stored result
     #[arg(long, value_name = "BITS")]
     compression: Option<Compression>,
@@ -150,7 +156,7 @@ pub struct ModelFlags {
     /// What proposes tokens for each pass to verify; no choice changes the answer
     #[arg(long, value_name = "auto|none|ngram|mtp|MODEL", default_value = "auto", value_parser = draft, help_heading = "Speculation")]
     draft: Draft,
-    /// The drafted tokens in a pass, at most 127; `auto` takes as many as are measured to pay
+    /// The drafted tokens of a request in a pass, at most 127; `auto` takes as many as are measured to pay
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_tokens, help_heading = "Speculation")]
     draft_tokens: DraftTokens,
     /// Take the MTP head from this model, downloading only the shards that hold it
@@ -188,6 +194,7 @@ impl ModelFlags {
             read_limit: self.read_limit.map(|size| size.0),
             upload: self.upload,
             page_cache: self.page_cache,
+            cache_type: self.cache_type,
             draft: self.draft.clone(),
             draft_tokens: self.draft_tokens.0,
             mtp_from: self.mtp_from.clone(),

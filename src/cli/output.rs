@@ -16,9 +16,9 @@ use tracing_subscriber::{
 };
 
 use crate::{
-    engine::Event,
+    backend::{self, Api, Device, DeviceChoice, gpu::GpuDevice},
     error::{Error, Result},
-    gpu::{Backend, DeviceChoice, Gpu},
+    scheduler::Event,
 };
 
 /// A terminal obeys control characters, and a model, its files or a path may hold any. They are shown
@@ -99,21 +99,22 @@ pub fn show_warnings() {
     tracing_subscriber::registry().with(lines).with(Targets::new().with_target("sluice", level)).init();
 }
 
-pub fn open_gpu(choice: &DeviceChoice) -> Result<std::sync::Arc<Gpu>> {
-    let gpu = Gpu::open(choice)?;
+pub fn open_device(choice: &DeviceChoice) -> Result<std::sync::Arc<dyn Device>> {
+    let device = backend::open(choice)?;
+    let Some(GpuDevice { gpu, .. }) = GpuDevice::of(&*device) else { return Ok(device) };
     if gpu.info.software {
         tracing::warn!(
             "{} is a software adapter: the answers are right, but a GPU is far faster",
             gpu.info.name
         );
     }
-    if gpu.info.backend == Backend::Dx12 && !gpu.capabilities.subgroups && !gpu.info.software {
+    if gpu.info.backend == Api::Dx12 && !gpu.capabilities.subgroups && !gpu.info.software {
         tracing::warn!(
             "DX12 has no subgroup or half-precision kernels without Microsoft's DXC compiler; put its \
              dxcompiler.dll on the PATH, or use --backend vulkan"
         );
     }
-    Ok(gpu)
+    Ok(device)
 }
 
 /// Shows how far slow work has come, after the text on the current line, and takes itself away.

@@ -37,7 +37,7 @@ pub fn run(args: Args) -> Outcome {
     let model = Model::locate(&args.model.model, &options)?;
     let window = options.context.unwrap_or(DEFAULT_WINDOW.min(model.context)) as usize;
     let tokens = model.tokenizer.encode_raw(&text)?;
-    let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
+    let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     let mut progress = Progress::new();
     let score = engine.perplexity(&tokens, window, &mut |share| progress.show("text", share))?;
     if args.json {

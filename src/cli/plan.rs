@@ -4,15 +4,14 @@ use serde::Serialize;
 
 use super::{INTERRUPT, Outcome, flags::ModelFlags, output};
 use crate::{
+    backend::DeviceInfo,
     bench::forecast::{ASSUMED_DISK_RATE, Forecast, Pipe, forecast},
-    check::case::Rig,
+    check::case::Harness,
     checkpoint::Tensors,
     engine::{Draft, DraftPlan, Model, Placement},
     error::Result,
-    executor::Demand,
-    gpu::DeviceInfo,
+    plan::{Demand, Tier},
     size::Size,
-    stream::Home,
 };
 
 const BAR_COLUMNS: u64 = 40;
@@ -51,36 +50,36 @@ pub fn run(args: &Args) -> Outcome {
     let options = args.model.options();
     let model = Model::locate(&args.model.model, &options)?;
     let source = Tensors::survey(&model.repository)?;
-    let gpu = output::open_gpu(&options.device_choice())?;
+    let device = output::open_device(&options.device_choice())?;
     let compressed = model.already_compressed(&source)?;
     let is_on_disk = compressed.as_ref().is_some_and(|tensors| !tensors.headers_only);
     let tensors = compressed.as_ref().unwrap_or(&source);
-    let mut planner = model.planner(tensors, &gpu, &options)?;
+    let mut planner = model.planner(tensors, &*device, &options)?;
     if compressed.is_none() {
         planner.weights = model.as_if_compressed(&planner, tensors, &options)?.into();
     }
     let drafter = DraftPlan::new(&model, tensors, &mut planner, &options, false)?.name;
-    let drafter_bytes = planner.budget.drafter_bytes;
+    let drafter_bytes = planner.machine.drafter_bytes;
     let context_tokens = options.context.unwrap_or(model.tokens_to_expect(256, usize::MAX));
-    let demand = Demand::decoding(context_tokens);
-    let plan = planner.plan(demand, None)?;
+    let demand = Demand::decoding(&planner.cache, context_tokens);
+    let plan = planner.plan(&demand, None)?;
     let report = Report {
-        device: gpu.info.clone(),
+        device: device.info().clone(),
         placement: Placement::of(&planner, &plan),
-        bytes_per_token: ([Home::Vram, Home::Ram, Home::Disk].iter())
-            .map(|&home| plan.bytes_in(home, planner.program.expert_share()))
+        bytes_per_token: ([Tier::Vram, Tier::Ram, Tier::Disk].iter())
+            .map(|&tier| plan.bytes_in(tier, planner.program.expert_share()))
             .sum(),
         context_tokens,
-        budget_bytes: planner.budget.vram_bytes + drafter_bytes,
+        budget_bytes: planner.machine.vram_bytes + drafter_bytes,
         drafter,
         drafter_bytes,
-        minimum_vram_bytes: planner.minimum_bytes(demand)
+        minimum_vram_bytes: planner.minimum_bytes(&demand)
             + if options.draft == Draft::Auto { 0 } else { drafter_bytes },
         cache_bytes: plan.cache_bytes,
         scratch_bytes: plan.scratch_bytes,
         transit_bytes: plan.transit_bytes(),
         host_cache_bytes: plan.host_cache_bytes,
-        forecast: forecast(&mut Rig::new(&gpu, INTERRUPT.clone())?, &planner, &plan, is_on_disk)?,
+        forecast: forecast(&mut Harness::new(&device, &INTERRUPT)?, &planner, &plan, is_on_disk)?,
     };
     if args.json { output::print_json(&report) } else { draw(&args.model.model, &report) }?;
     Ok(())
@@ -88,18 +87,18 @@ pub fn run(args: &Args) -> Outcome {
 
 fn draw(model: &str, report: &Report) -> Result<()> {
     let Report { placement, forecast, device, .. } = report;
-    let homes =
+    let tiers =
         [("VRAM", placement.vram_bytes), ("RAM", placement.ram_bytes), ("disk", placement.disk_bytes)];
-    let total: u64 = homes.iter().map(|home| home.1).sum();
+    let total: u64 = tiers.iter().map(|tier| tier.1).sum();
     let mut text = format!("{model} on {} ({}): {} of weights", device.name, device.backend, Size(total));
     text += &match report.bytes_per_token {
         bytes if bytes < total => format!(", of which a token uses {}\n\n", Size(bytes)),
         _ => " a pass\n\n".into(),
     };
-    for (home, bytes) in homes {
+    for (tier, bytes) in tiers {
         let bar = "#".repeat((bytes * BAR_COLUMNS).div_ceil(total) as usize);
         text +=
-            &format!("  {home:4} [{bar:.<columns$}] {:>10}\n", Size(bytes), columns = BAR_COLUMNS as usize);
+            &format!("  {tier:4} [{bar:.<columns$}] {:>10}\n", Size(bytes), columns = BAR_COLUMNS as usize);
     }
     text += &format!(
         "\nVRAM budget      {}, with {} of cache for {} tokens, {} of scratch and {} in transit\n",
@@ -112,8 +111,10 @@ fn draw(model: &str, report: &Report) -> Result<()> {
     text +=
         &format!("drafter          {}, with {} of the budget\n", report.drafter, Size(report.drafter_bytes));
     if report.host_cache_bytes > 0 {
-        text +=
-            &format!("cache in RAM     {}, which travels with its layers\n", Size(report.host_cache_bytes));
+        text += &format!(
+            "cache in RAM     {}, copied in for each of its layers\n",
+            Size(report.host_cache_bytes)
+        );
     }
     let bottleneck = match forecast.bottleneck {
         Pipe::Disk => "the disk",

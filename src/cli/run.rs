@@ -14,9 +14,10 @@ use super::{
     output::{self, Progress},
 };
 use crate::{
-    engine::{Encoded, Engine, Event, Model, Options, Report, Request},
+    engine::{Encoded, Engine, Model, Options, Report, Request},
     error::Result,
     media::Media,
+    scheduler::Event,
     size::Size,
 };
 
@@ -110,7 +111,7 @@ pub fn run(args: Args) -> Outcome {
         crate::trace::Trace::default().write_timeline(path)?;
     }
 
-    let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
+    let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     if !args.reads_stdin() && !args.names_stdin() && input::stdin_may_hold_text() {
         tracing::warn!(
             "standard input is not read beside -p or -f; add `-f -`, or give the prompt without -p"
@@ -119,7 +120,7 @@ pub fn run(args: Args) -> Outcome {
     let prompt = engine.add_pictures(&request, prompt)?;
     let report = answer(&mut engine, &request, prompt, !args.json);
     if let Some(path) = &args.trace {
-        engine.executor.commands.trace.write_timeline(path)?;
+        engine.runtime().monitor().trace.write_timeline(path)?;
     }
     let report = report?;
     if args.json {

@@ -95,11 +95,15 @@ pub fn run(args: &Args) -> Outcome {
     if !address.ip().is_loopback() && args.api_key.is_none() {
         tracing::warn!("anyone who can reach {address} can use this server; set --api-key");
     }
-    let options =
-        Options { reuse_prefixes: true, parallel: Some(args.parallel.into()), ..args.model.options() };
+    let options = Options {
+        reuse_prefixes: true,
+        paces_prefill: true,
+        parallel: Some(args.parallel.into()),
+        ..args.model.options()
+    };
     let model = Model::locate(&args.model.model, &options)?;
     args.answer.check_against(&model)?;
-    let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
+    let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     engine.prepare(1, 1)?;
 
     let settings = Settings {

@@ -8,7 +8,7 @@ use super::{
     quantize::{BLOCK, NESTED_BLOCK, NESTED_TABLE, NF4_TABLE, NestedScales},
     shard::{Entry, ShardWriter},
 };
-use crate::{checkpoint::Float, error::Result};
+use crate::{error::Result, quant::Float};
 
 const STATE: &str = "quant_state.bitsandbytes__nf4";
 const MAX_STATE_BYTES: u64 = 256;

@@ -9,8 +9,9 @@ use super::{
     work::Work,
 };
 use crate::{
-    checkpoint::{Caching, FileReader, Float, Tensor},
+    checkpoint::{Caching, FileReader, Tensor},
     error::Result,
+    quant::Float,
 };
 
 /// About 2 MiB of buffers a thread. Only the scales, a sixteenth of a byte a weight, are held whole.
@@ -162,7 +163,7 @@ mod tests {
     fn quantized(source: Stored, compression: Compression) -> Result<Stored> {
         let weights = source.into_iter().map(|(name, dtype, shape, bytes)| {
             let source = Tensor { name: name.clone(), dtype, shape, span: Span::in_memory(bytes) };
-            let float = Float::of(&source).unwrap();
+            let float = source.float().unwrap();
             Conversion { name, source, treatment: Treatment::Quantize(compression, float) }
         });
         let weights: Vec<_> = weights.collect();

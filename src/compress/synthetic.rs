@@ -15,10 +15,11 @@ use super::{
     work::{self, Watcher, Work},
 };
 use crate::{
-    checkpoint::{Config, Float},
+    checkpoint::Config,
     error::{Error, Result},
     model,
     program::{Program, Transform},
+    quant::Float,
     random::Random,
     size::MIB,
 };

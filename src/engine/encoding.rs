@@ -1,15 +1,14 @@
 //! Turns a request into the tokens of its prompt.
 
 use super::{
-    Engine,
     model::Model,
-    prefixes::common_length,
     request::{Prompt, Request},
-    vision::{Sight, no_tower},
 };
 use crate::{
     error::{Error, Result},
+    kv::common_length,
     text::{Message, ReplyStart},
+    vision::{Pictures, TextModel, no_tower},
 };
 
 /// No tokenizer packs more into a token, on average, so longer text is refused unread.
@@ -18,7 +17,7 @@ const MAX_BYTES_PER_TOKEN: usize = 128;
 pub struct Encoded {
     pub ids: Vec<u32>,
     pub start: ReplyStart,
-    pub sight: Sight,
+    pub pictures: Pictures,
 }
 
 impl Model {
@@ -58,7 +57,7 @@ impl Model {
             }
         };
         self.check_length(ids.len(), false)?;
-        Ok(Encoded { ids, start, sight: Sight::default() })
+        Ok(Encoded { ids, start, pictures: Pictures::default() })
     }
 
     /// Completes what [`Self::encode_text`] gave. `heed` may end the work between pictures.
@@ -73,10 +72,15 @@ impl Model {
         if media.is_empty() {
             return Ok(text);
         }
-        let (ids, sight) =
-            self.vision.as_ref().ok_or_else(no_tower)?.expand(self, &text.ids, &media, heed)?;
+        let text_model = TextModel {
+            config: &self.config,
+            tokenizer: &self.tokenizer,
+            check_length: &|tokens| self.check_length(tokens, true),
+        };
+        let (ids, pictures) =
+            self.vision.as_ref().ok_or_else(no_tower)?.expand(&text_model, &text.ids, &media, heed)?;
         self.check_length(ids.len(), true)?;
-        Ok(Encoded { ids, sight, ..text })
+        Ok(Encoded { ids, pictures, ..text })
     }
 
     /// How much of a chat prompt of this length the conversation's next turn will start with.
@@ -99,14 +103,5 @@ impl Model {
             _ if prompt_tokens < context_tokens => Ok(()),
             _ => Err(Error::PromptTooLong { prompt_tokens, context_tokens, remedy }),
         }
-    }
-}
-
-impl Engine {
-    /// Completes what `Model::encode_text` gave, unless it is interrupted.
-    pub(crate) fn add_pictures(&self, request: &Request, text: Encoded) -> Result<Encoded> {
-        let heed = || self.executor.commands.check_interrupt();
-        // Ctrl-C ends ffmpeg too, which is no fault of the video's.
-        self.model.add_pictures(request, text, &heed).or_else(|error| heed().and(Err(error)))
     }
 }

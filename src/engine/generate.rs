@@ -1,29 +1,28 @@
-//! Answers one request, and reports on a finished one.
+//! Hands requests to the scheduler, and reports on those that end.
 
 use std::time::Instant;
 
 use super::{
-    Engine,
+    core::Engine,
     encoding::Encoded,
-    job::Job,
-    report::{Drafting, FinishReason, Placement, Profile, Report},
-    request::Request,
-    scheduler::Update,
+    model::Model,
+    report::{Drafting, Placement, Profile, Report},
+    request::{Prompt, Request},
 };
-use crate::{error::Result, system};
+use crate::{
+    draft::RequestId,
+    error::Result,
+    model::unknown_token,
+    sampling::Sampler,
+    scheduler::{Answer, Event, FinishReason, Job, Notice, Rules},
+    system,
+    text::{PieceStream, ReplyReader, StopScanner},
+};
 
-/// What a caller hears while an answer is computed.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Event<'a> {
-    /// More of the answer. It never ends inside a character or a possible stop string.
-    Text(&'a str),
-    /// The share of the images and video frames that has been through the vision tower, from 0 to 1.
-    Pictures(f32),
-    /// The share of the prompt that is computed, from 0 to 1.
-    Prompt(f32),
-    /// The share of a decoding pass that is done, from 0 to 1.
-    Pass(f32),
+pub enum Update<'a> {
+    Notice(Notice<'a>),
+    /// The request is gone.
+    Finished(Result<Box<Report>>),
 }
 
 impl Engine {
@@ -41,7 +40,7 @@ impl Engine {
         on_event: &mut dyn FnMut(Event),
     ) -> Result<Report> {
         self.generate_updates(request, prompt, &mut |update| {
-            if let Update::Event(event) = update {
+            if let Update::Notice(Notice::Event(event)) = update {
                 on_event(event);
             }
         })
@@ -62,25 +61,66 @@ impl Engine {
                 Update::Finished(report) => finished = Some(report),
                 other => on_update(other),
             });
-            stepped.inspect_err(|_| self.cancel(own))?;
+            stepped.inspect_err(|_| self.scheduler.cancel(own))?;
             if let Some(report) = finished {
                 return report.map(|report| *report);
             }
         }
     }
 
+    /// Completes what `Model::encode_text` gave, unless it is interrupted.
+    pub(crate) fn add_pictures(&self, request: &Request, text: Encoded) -> Result<Encoded> {
+        let heed = || self.runtime().monitor().check_interrupt();
+        // Ctrl-C ends ffmpeg too, which is no fault of the video's.
+        self.model.add_pictures(request, text, &heed).or_else(|error| heed().and(Err(error)))
+    }
+
+    /// Queues a request whose prompt has been encoded, with its pictures.
+    pub(crate) fn submit(&mut self, request: &Request, prompt: Encoded) -> Result<RequestId> {
+        let vocabulary = self.runtime().planner.program.vocabulary();
+        if let Some(&token) = prompt.ids.iter().find(|&&token| token >= vocabulary) {
+            return Err(unknown_token(token, vocabulary.into()));
+        }
+        let id = RequestId(self.submitted);
+        let answer = Answer::new(answer_rules(&self.model, request, &prompt)?);
+        let mut job = Job::new(id, prompt.ids, prompt.pictures, answer);
+        if self.scheduler.policy.keeps_prefixes && self.runtime().kv.shape.is_recurrent() {
+            job.turn_snapshot = self.model.kept_by_next_turn(request, job.prompt_tokens);
+        }
+        self.scheduler.submit(job);
+        self.submitted += 1;
+        Ok(id)
+    }
+
+    /// Runs one pass for all the requests. An error is the engine's, not one request's.
+    pub(crate) fn step(&mut self, listener: &mut dyn FnMut(RequestId, Update)) -> Result<()> {
+        let start = Instant::now();
+        let is_loading = self.runtime().plan().is_none() && self.runtime().counts().passes == 0;
+        let ended = self.scheduler.step(&mut |id, progress| listener(id, Update::Notice(progress)))?;
+        if is_loading {
+            let starts =
+                ended.iter().filter_map(|(_, job)| job.as_ref().ok()?.started.map(|started| started.0));
+            let first = starts.chain(self.scheduler.earliest_start()).min();
+            self.load_seconds +=
+                first.map_or(0.0, |first| first.saturating_duration_since(start).as_secs_f64());
+        }
+        for (id, job) in ended {
+            listener(id, Update::Finished(job.and_then(|job| self.report(job)).map(Box::new)));
+        }
+        Ok(())
+    }
+
     pub(crate) fn placement(&self) -> Option<Placement> {
-        self.executor.plan().map(|plan| Placement::of(&self.executor.planner, plan))
+        self.runtime().plan().map(|plan| Placement::of(&self.runtime().planner, plan))
     }
 
     /// Where requests shared passes, each one's figures count all of them.
-    pub(super) fn report(&mut self, mut job: Job) -> Result<Report> {
+    fn report(&mut self, mut job: Job) -> Result<Report> {
         let end = Instant::now();
-        if self.executor.plan().is_none() {
+        if self.runtime().plan().is_none() {
             self.prepare(1, 0)?;
         }
-        self.executor.commands.collect_timings()?;
-        let now = self.executor.commands.trace.counts();
+        let now = self.runtime().counts();
         let (start, before) = job.started.unwrap_or((end, now));
         let counts = now.since(&before);
         let first_token = job.first_token.unwrap_or(end);
@@ -90,7 +130,7 @@ impl Engine {
         let of_experts =
             |bytes: u64| (counts.expert_bytes > 0).then(|| bytes as f64 / counts.expert_bytes as f64);
         job.tokens.truncate(job.prompt_tokens);
-        job.sight.reveal(&mut job.tokens);
+        job.pictures.restore_placeholders(&mut job.tokens);
         Ok(Report {
             text: job.answer.text,
             finish_reason: job.answer.finish_reason.unwrap_or(FinishReason::Length),
@@ -111,16 +151,49 @@ impl Engine {
             tokens_per_pass: per(later, job.passes as f64),
             acceptance_rate: per(job.accepted, job.drafted as f64),
             draft: Drafting {
-                drafter: self.speculation.as_ref().map_or("none", |speculation| speculation.name),
+                drafter: self.scheduler.speculation.as_ref().map_or("none", |speculation| speculation.name),
                 drafted_tokens: job.drafted,
                 accepted_tokens: job.accepted,
             },
             expert_hit_rate: of_experts(counts.expert_vram_bytes + counts.expert_ram_bytes),
             expert_vram_hit_rate: of_experts(counts.expert_vram_bytes),
-            peak_vram_bytes: self.gpu().ledger.peak_bytes(),
+            peak_vram_bytes: self.runtime().device.ledger().peak_bytes(),
             peak_rss_bytes: system::peak_rss(),
             placement: self.placement().expect("prepared"),
-            profile: Profile::of(&counts, self.executor.upload()),
+            profile: Profile::of(&counts, self.runtime().upload()),
         })
     }
+}
+
+fn answer_rules(model: &Model, request: &Request, prompt: &Encoded) -> Result<Rules> {
+    let tokenizer = &model.tokenizer;
+    let is_chat = matches!(request.prompt, Prompt::Chat(_));
+    let has_tools = !request.tools().is_empty();
+    let format = tokenizer.reply_format(has_tools);
+    let mut tags = Vec::new();
+    if is_chat {
+        tags.extend(format.thinking);
+        tags.extend(format.call_tokens.iter().filter(|_| has_tools));
+    }
+    let context = if is_chat && !prompt.start.is_continued { &[] } else { &prompt.ids[..] };
+    let stream = PieceStream {
+        decoder: tokenizer.decoder(context, &tags),
+        reader: (is_chat && request.parts_reply)
+            .then(|| ReplyReader::new(format, prompt.start, request.tools().to_vec())),
+        scanner: StopScanner::new(&request.stop),
+    };
+    let mut end_tokens = Vec::from_iter(request.stop.iter().filter_map(|stop| tokenizer.special_token(stop)));
+    if !request.ignore_eos {
+        end_tokens.extend(&model.end_tokens);
+        end_tokens.extend(model.turn_end_tokens.iter().filter(|_| is_chat));
+    }
+    let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(model.context as usize - prompt.ids.len());
+    Ok(Rules {
+        sampler: Sampler::new(&request.sampling, &model.sampling, &prompt.ids)?,
+        stream,
+        end_tokens,
+        max_tokens,
+        alternatives: request.alternatives,
+        parts_reply: request.parts_reply,
+    })
 }

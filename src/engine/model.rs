@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{identity::Identity, options::Options, sampling::Sampling, vision::Vision};
+use super::{identity::Identity, options::Options};
 use crate::{
-    checkpoint::{Config, Format, Tensors, hub::Repository},
+    backend::Device,
+    checkpoint::{Config, Tensors, hub::Repository},
     compress::{Compression, Compressor},
     error::{Error, Result},
-    executor::{Budget, Planner, Weights},
-    gpu::Gpu,
-    model,
+    model::{self, Weights},
+    plan::{Machine, Planner},
+    quant::Format,
+    sampling::Sampling,
+    scheduler::Policy,
     text::Tokenizer,
+    vision::Vision,
 };
-
-/// A request's first plan has room for so much of the answer.
-const EXPECTED_ANSWER_TOKENS: usize = 256;
 
 pub struct Model {
     pub repository: Repository,
@@ -29,7 +30,7 @@ pub struct Model {
     pub(super) context_remedy: &'static str,
     pub(super) text_only: bool,
     /// Found when an engine loads the model.
-    pub(super) vision: Option<Vision>,
+    pub(super) vision: Option<Arc<Vision>>,
     /// Likewise.
     pub identity: Identity,
     compressor: Compressor,
@@ -106,19 +107,20 @@ impl Model {
             .filter(|_| options.compression.is_some())
             .chain(options.compress_head.then_some(head));
         chosen.for_each(|matrix| matrix.pretend_quantized(is_int8));
+        weights.count_bytes();
         Ok(weights)
     }
 
-    pub fn planner(&self, tensors: &Tensors, gpu: &Gpu, options: &Options) -> Result<Planner> {
+    pub fn planner(&self, tensors: &Tensors, device: &dyn Device, options: &Options) -> Result<Planner> {
         let program = model::program_for(&self.config, tensors)?;
         model::warn_of_unread(&program, tensors);
         let weights = Weights::find(&program, tensors)?;
         let settings = options.settings();
-        let budget = Budget::find(gpu, &settings);
-        Ok(Planner { program: Arc::new(program), weights: Arc::new(weights), settings, budget })
+        let machine = Machine::survey(device, &settings);
+        Ok(Planner::new(program, weights, settings, machine))
     }
 
     pub fn tokens_to_expect(&self, prompt_tokens: usize, max_tokens: usize) -> u32 {
-        self.context.min((prompt_tokens + max_tokens.min(EXPECTED_ANSWER_TOKENS)) as u32)
+        self.context.min(Policy::expected_length(prompt_tokens, max_tokens))
     }
 }

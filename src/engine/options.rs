@@ -5,15 +5,33 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use super::draft::Draft;
 use crate::{
+    backend::{
+        Api, DeviceChoice, Upload,
+        tables::{CacheType, MAX_DRAFT_ROWS},
+    },
     checkpoint::hub::HubOptions,
     compress::{Compression, Compressor, Watcher},
     error::{Error, Result},
-    executor::{MAX_BRANCH, Mode, PageCache, Settings},
-    gpu::{Backend, DeviceChoice},
-    stream::Upload,
+    plan::{Mode, PageCache, Settings},
 };
+
+/// What proposes tokens for a pass to verify. No choice changes the answer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Draft {
+    /// The MTP head if the checkpoint has one and there is room for it, else n-grams.
+    #[default]
+    Auto,
+    /// One token a pass.
+    None,
+    /// What followed the latest tokens when they occurred before.
+    Ngram,
+    /// The multi-token prediction head of Qwen3.5 and Qwen3.8.
+    Mtp,
+    /// A small model with the same tokenizer: a folder or a Hugging Face id.
+    Model(String),
+}
 
 /// How to open a model. Start from the default, which chooses everything, and set what you need.
 #[derive(Clone, Debug, Default)]
@@ -22,7 +40,7 @@ pub struct Options {
     /// An index from `sluice devices`, or part of a card's name.
     pub device: Option<String>,
     /// The graphics interface.
-    pub backend: Option<Backend>,
+    pub backend: Option<Api>,
     /// A cap on all device memory. By default, what is free less a margin.
     pub vram_bytes: Option<u64>,
     /// A cap on the weights kept in host memory. By default, what is available less a margin.
@@ -40,6 +58,8 @@ pub struct Options {
     /// The most tokens of a prompt and its answer, reserved at the start. By default, the cache
     /// grows as needed, up to the model's maximum or the budget.
     pub context: Option<u32>,
+    /// The precision of the KV cache.
+    pub cache_type: CacheType,
     /// Quantizes a 16-bit checkpoint once, and runs the stored result.
     pub compression: Option<Compression>,
     /// Quantizes the output head too, even that of a checkpoint that is quantized already.
@@ -48,12 +68,12 @@ pub struct Options {
     pub shard_dir: Option<PathBuf>,
     /// What proposes tokens for each pass to verify.
     pub draft: Draft,
-    /// The drafted tokens in a pass, at most 127. By default, as many as are measured to pay.
+    /// The drafted tokens of a request in a pass, at most 127. By default, as many as are measured to pay.
     pub draft_tokens: Option<u32>,
     /// Takes the MTP head from this folder or hub id, downloading only the shards that hold it.
     pub mtp_from: Option<String>,
     /// Keeps the cache of recent requests, so that a conversation's next turn computes only its
-    /// new tokens. That memory is then not there for weights.
+    /// new tokens. Where weights stream, that memory is then not there for them.
     pub reuse_prefixes: bool,
     /// Refuses images and videos. A vision tower costs nothing until it is used, with or without this.
     pub text_only: bool,
@@ -75,14 +95,16 @@ pub struct Options {
     pub(crate) timeline: bool,
     /// The most requests in one pass.
     pub(crate) parallel: Option<usize>,
+    /// A long prompt is computed in pieces, so that the other answers keep their pace.
+    pub(crate) paces_prefill: bool,
 }
 
 impl Options {
     pub(crate) fn check(&self) -> Result<()> {
-        if self.draft_tokens.is_some_and(|tokens| tokens >= MAX_BRANCH) {
+        if self.draft_tokens.is_some_and(|tokens| tokens >= MAX_DRAFT_ROWS) {
             return Err(Error::InvalidInput(format!(
                 "a pass can verify at most {} drafted tokens",
-                MAX_BRANCH - 1
+                MAX_DRAFT_ROWS - 1
             )));
         }
         if self.mtp_from.is_some() && !matches!(self.draft, Draft::Auto | Draft::Mtp) {
@@ -124,6 +146,7 @@ impl Options {
             read_limit,
             upload,
             page_cache,
+            cache_type,
             ..
         } = *self;
         Settings {
@@ -135,6 +158,7 @@ impl Options {
             read_limit,
             upload,
             page_cache,
+            cache_type,
         }
     }
 }

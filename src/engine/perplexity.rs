@@ -2,11 +2,12 @@
 
 use serde::Serialize;
 
-use super::Engine;
+use super::core::Engine;
 use crate::{
+    backend::DeviceInfo,
     error::{Error, Result},
-    executor::{Logits, Run, SequenceId},
-    gpu::DeviceInfo,
+    kv::SequenceId,
+    runtime::{Detail, Logits, PassSize, Run},
 };
 
 #[derive(Debug, Serialize)]
@@ -31,15 +32,15 @@ impl Engine {
                 "the text has fewer than two tokens, so there is nothing to predict".into(),
             ));
         }
-        self.executor.expect_tokens(window.min(tokens.len()) as u32);
+
         let mut total = 0.0;
         let mut scored_tokens = 0;
         for (index, part) in tokens.chunks(window).enumerate().filter(|(_, part)| part.len() > 1) {
-            let sequence = self.executor.sequences.open();
+            let sequence = self.scheduler.runtime.kv.open(&[], window.min(tokens.len()) as u32);
             let scored = self.score(sequence, part, &mut |done| {
                 progress(((index * window) as f32 + done) / tokens.len() as f32)
             });
-            self.executor.sequences.close(sequence);
+            self.scheduler.runtime.kv.close(sequence);
             total += scored?;
             scored_tokens += part.len() - 1;
         }
@@ -50,17 +51,22 @@ impl Engine {
     /// The sum of the log-probabilities of all the tokens but the first.
     fn score(&mut self, sequence: SequenceId, tokens: &[u32], progress: &mut dyn FnMut(f32)) -> Result<f64> {
         let inputs = &tokens[..tokens.len() - 1];
-        let rows = self.executor.reserve(&[(sequence, inputs.len() as u32)], inputs.len() as u32)?.logit_rows;
+        let retention = self.scheduler.policy.retention();
+        let mut forward =
+            self.scheduler.runtime.reserve(&[], PassSize::new(inputs.len(), inputs.len()), retention)?;
+        let rows = forward.capacity().logit_rows as usize;
         let mut total = 0.0;
-        let mut done = 0;
-        for part in inputs.chunks(rows as usize) {
-            let run = Run::new(sequence, part, Logits::All);
-            let summaries =
-                self.executor.pass(&[run], &mut |share| progress(done as f32 + share * part.len() as f32))?;
-            for (row, (summary, &next)) in summaries.iter().zip(&tokens[done + 1..]).enumerate() {
-                total += f64::from(summary.logprob(self.executor.logits(row, next..next + 1)?[0]));
+        for ((part, targets), done) in
+            inputs.chunks(rows).zip(tokens[1..].chunks(rows)).zip((0..).step_by(rows))
+        {
+            let run = Run { detail: Detail::Targets(targets), ..Run::new(sequence, part, Logits::All) };
+            for output in
+                forward.pass(&[run], &mut |share| progress(done as f32 + share * part.len() as f32))?
+            {
+                let logprobs =
+                    output.summaries.iter().zip(output.logits).map(|(summary, logit)| summary.logprob(logit));
+                total += logprobs.map(f64::from).sum::<f64>();
             }
-            done += part.len();
         }
         Ok(total)
     }

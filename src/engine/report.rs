@@ -3,23 +3,12 @@
 use serde::{Serialize, Serializer};
 
 use crate::{
-    executor::{Plan, Planner},
-    gpu::DeviceInfo,
+    backend::{DeviceInfo, Upload},
+    plan::{Plan, Planner, Tier},
     program::Stage,
-    stream::{Home, Upload},
+    scheduler::FinishReason,
     trace::Counts,
 };
-
-/// Why an answer ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum FinishReason {
-    /// At an end token or a stop string.
-    Stop,
-    /// At the token limit, or with the context or the memory full.
-    Length,
-}
 
 /// An answer and its figures. It serializes as `sluice run --json` prints it.
 #[derive(Clone, Debug, Serialize)]
@@ -49,7 +38,7 @@ pub struct Report {
     pub prompt_tokens_per_second: f64,
     /// Decoding after the first token; 0 if there was none.
     pub tokens_per_second: f64,
-    /// Sweeps over the weights, the prompt's included.
+    /// Passes over the weights, the prefill's included.
     pub passes: u64,
     /// Decoding after the first token.
     pub tokens_per_pass: f64,
@@ -85,7 +74,7 @@ pub struct Drafting {
     pub accepted_tokens: usize,
 }
 
-/// The weights that a pass may read, by home. Of the experts among them, it reads only those chosen.
+/// The weights that a pass may read, by tier. Of the experts among them, it reads only those chosen.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Placement {
@@ -110,19 +99,19 @@ fn whole_if_it_is<S: Serializer>(number: &f64, serializer: S) -> Result<S::Ok, S
 
 impl Placement {
     pub(crate) fn of(planner: &Planner, plan: &Plan) -> Self {
-        let layout = &plan.layout;
+        let layout = &plan.dense;
         let program = &planner.program;
         let tiles = program
             .stages
             .iter()
             .flat_map(Stage::matrices)
-            .flat_map(|matrix| layout.parcels.tiles_of(matrix));
+            .flat_map(|matrix| layout.buckets.tiles_of(matrix));
         let layer_bytes = tiles.map(|tile| tile.layout.bytes).sum::<u64>() as f64 / program.layers() as f64;
-        let automatic = (layout.parcels.largest_bytes() as f64 / layer_bytes * 1000.0).ceil() / 1000.0;
+        let automatic = (layout.buckets.largest_bytes() as f64 / layer_bytes * 1000.0).ceil() / 1000.0;
         Self {
-            vram_bytes: plan.bytes_in(Home::Vram, 1.0),
-            ram_bytes: plan.bytes_in(Home::Ram, 1.0),
-            disk_bytes: plan.bytes_in(Home::Disk, 1.0),
+            vram_bytes: plan.bytes_in(Tier::Vram, 1.0),
+            ram_bytes: plan.bytes_in(Tier::Ram, 1.0),
+            disk_bytes: plan.bytes_in(Tier::Disk, 1.0),
             layers_per_batch: planner
                 .settings
                 .layers_per_batch
@@ -150,13 +139,27 @@ pub struct Profile {
     pub stall_seconds: f64,
     /// The path that uploads took.
     pub upload: Upload,
+    /// How often the host stopped until the GPU had done some work.
+    pub gpu_waits: u64,
+    /// The shaders that were started.
+    pub dispatches: u64,
+    /// The batches of work that the GPU was handed.
+    pub submissions: u64,
 }
 
 impl Profile {
     pub(crate) fn of(counts: &Counts, upload: Upload) -> Self {
-        let Counts {
-            read_bytes, read_seconds, upload_bytes, upload_seconds, gpu_seconds, stall_seconds, ..
-        } = *counts;
-        Self { read_bytes, read_seconds, upload_bytes, upload_seconds, gpu_seconds, stall_seconds, upload }
+        Self {
+            read_bytes: counts.read_bytes,
+            read_seconds: counts.read_seconds,
+            upload_bytes: counts.upload_bytes,
+            upload_seconds: counts.upload_seconds,
+            gpu_seconds: counts.gpu_seconds,
+            stall_seconds: counts.stall_seconds,
+            upload,
+            gpu_waits: counts.gpu_waits,
+            dispatches: counts.dispatches,
+            submissions: counts.submissions,
+        }
     }
 }

@@ -2,8 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::sampling::Sampling;
-use crate::{media::Media, text::Message};
+use crate::{media::Media, sampling::Sampling, text::Message};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {

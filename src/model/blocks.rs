@@ -15,6 +15,9 @@ use crate::{
 const MAX_HEAD_WIDTH: u32 = 256;
 const MAX_LAYERS: u32 = 4096;
 
+/// Whether the checkpoint has a tensor of this name.
+pub type HasTensor<'a> = &'a dyn Fn(&str) -> bool;
+
 /// A linear layer, or some rows of a fused one.
 #[derive(Clone)]
 pub struct Linear {
@@ -133,7 +136,7 @@ impl Attention {
     }
 
     /// Gives the heads' outputs, before their projection.
-    pub fn apply(&self, b: &mut Builder, input: ActivationId) -> ActivationId {
+    pub fn apply(&self, b: &mut Builder, input: ActivationId, rope: &Rope) -> ActivationId {
         let shape @ AttentionShape { heads, kv_heads, head_width, .. } = self.shape;
         let query_width = heads * head_width;
         let key_width = kv_heads * head_width;
@@ -149,7 +152,8 @@ impl Attention {
             norm.onto(b, &format!("{module}.k_norm"), head_width, keys, normed.1, Combine::Replace);
             (queries, keys) = normed;
         }
-        b.push(Op::Rotate { queries, keys, head_width, pairing: self.pairing });
+        let rope = b.rope(rope);
+        b.push(Op::Rotate { queries, keys, head_width, pairing: self.pairing, rope });
         let output = b.activation("mixed", query_width);
         b.push(Op::Attention {
             queries,
@@ -189,7 +193,6 @@ pub fn finish(
     norm: Norm,
     norm_module: &str,
     head: Option<&str>,
-    rope: Rope,
     max_context: u32,
 ) -> Program {
     let normed = norm.residual(&mut b, norm_module);
@@ -199,11 +202,11 @@ pub fn finish(
     }
     let logits = b.activation("logits", matrix.row_count());
     b.linear(normed, matrix, None, logits, Combine::Replace);
-    b.finish(logits, rope, max_context)
+    b.finish(logits, max_context)
 }
 
 /// A head that is stored is used, as transformers does when it differs from a tied embedding.
-pub fn head_module(config: &Config, has: super::HasTensor) -> Result<Option<&'static str>> {
+pub fn head_module(config: &Config, has: HasTensor) -> Result<Option<&'static str>> {
     Ok((has("lm_head.weight") || !config.flag("tie_word_embeddings", false)?).then_some("lm_head"))
 }
 

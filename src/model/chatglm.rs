@@ -1,8 +1,7 @@
 //! ChatGLM2, ChatGLM3 and GLM-4 in their original layout.
 
 use super::{
-    HasTensor,
-    blocks::{self, Attention, Linear, Norm},
+    blocks::{self, Attention, HasTensor, Linear, Norm},
     rope,
 };
 use crate::{
@@ -49,7 +48,7 @@ pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
         let linear = |name, biased| Linear::new(format!("{layer}.{name}"), biased);
         let normed = norm.residual(&mut b, &format!("{layer}.input_layernorm"));
         let stacked = linear("self_attention.query_key_value", input_bias);
-        let mixed = Attention::fused(shape, Pairing::Adjacent, stacked).apply(&mut b, normed);
+        let mixed = Attention::fused(shape, Pairing::Adjacent, stacked).apply(&mut b, normed, &rope);
         linear("self_attention.dense", biased).onto(&mut b, mixed, RESIDUAL, Combine::Add);
         b.end_stage(index);
 
@@ -65,7 +64,6 @@ pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
         norm,
         "transformer.encoder.final_layernorm",
         Some("transformer.output_layer"),
-        rope,
         context,
     ))
 }

@@ -1,9 +1,6 @@
 //! The mixture-of-experts block, in its per-expert and fused layouts.
 
-use super::{
-    HasTensor,
-    blocks::{self, Linear, Norm},
-};
+use super::blocks::{self, HasTensor, Linear, Norm};
 use crate::{
     checkpoint::Config,
     error::Result,
@@ -12,6 +9,8 @@ use crate::{
 
 /// Over all layers. The largest real models have a quarter of this.
 const MAX_EXPERTS: u64 = 1 << 17;
+/// The router's workgroup has a thread for each. Real models choose up to 10.
+const MAX_CHOSEN: u32 = 64;
 
 #[derive(Clone, Copy)]
 pub struct Experts {
@@ -35,6 +34,11 @@ impl Experts {
         if chosen > count || u64::from(count) * layers > MAX_EXPERTS || rows > u32::MAX.into() {
             let problem = format!("choosing {chosen} of {count} experts, {width} wide, in {layers} layers");
             return Err(config.wrong(format!("{problem} is impossible")));
+        }
+        if chosen > MAX_CHOSEN {
+            return Err(config.unsupported(format!(
+                "a token chooses {chosen} experts, but Sluice implements up to {MAX_CHOSEN}"
+            )));
         }
         Ok(Self { count, chosen, width, renormalize, shared_width: None, has_mixtral_names: false })
     }

@@ -2,8 +2,7 @@
 //! each block adds to the residual stream.
 
 use super::{
-    HasTensor,
-    blocks::{self, Attention, Linear, Norm},
+    blocks::{self, Attention, HasTensor, Linear, Norm},
     rope,
 };
 use crate::{
@@ -44,7 +43,7 @@ fn program(config: &Config, has: HasTensor, normalizes_outputs: bool) -> Result<
         };
         let normed = norm.residual(&mut b, &format!("{layer}.input_layernorm"));
         let mixed = Attention::separate(shape, Pairing::Adjacent, &format!("{layer}.self_attn"), biased)
-            .apply(&mut b, normed);
+            .apply(&mut b, normed, &rope);
         add(&mut b, mixed, "self_attn.o_proj", "post_self_attn_layernorm");
 
         let normed = norm.residual(&mut b, &format!("{layer}.post_attention_layernorm"));
@@ -52,5 +51,5 @@ fn program(config: &Config, has: HasTensor, normalizes_outputs: bool) -> Result<
         let inner = blocks::gated_mlp(&mut b, normed, &gate_and_up, inner_width);
         add(&mut b, inner, "mlp.down_proj", "post_mlp_layernorm");
     }
-    Ok(blocks::finish(b, norm, "model.norm", blocks::head_module(config, has)?, rope, context))
+    Ok(blocks::finish(b, norm, "model.norm", blocks::head_module(config, has)?, context))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{TOWER_PREFIX, tower_config};
+use super::tower::{TOWER_PREFIX, tower_config};
 use crate::{
     checkpoint::{Config, Tensors},
     error::Result,

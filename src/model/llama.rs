@@ -2,8 +2,7 @@
 //! mixtures of experts.
 
 use super::{
-    HasTensor,
-    blocks::{self, Attention, Linear, Norm},
+    blocks::{self, Attention, HasTensor, Linear, Norm},
     experts::Experts,
     rope,
 };
@@ -123,7 +122,7 @@ fn program(config: &Config, has: HasTensor, switches: &Switches) -> Result<Progr
             ..Attention::separate(shape, Pairing::Halves, &module, switches.input_bias)
         };
         let normed = norm.residual(&mut b, &format!("{layer}.input_layernorm"));
-        let mixed = attention.apply(&mut b, normed);
+        let mixed = attention.apply(&mut b, normed, &rope);
         Linear::new(format!("{module}.o_proj"), switches.output_bias).onto(
             &mut b,
             mixed,
@@ -140,5 +139,5 @@ fn program(config: &Config, has: HasTensor, switches: &Switches) -> Result<Progr
         }
         b.end_stage(index);
     }
-    Ok(blocks::finish(b, norm, "model.norm", blocks::head_module(config, has)?, rope, context))
+    Ok(blocks::finish(b, norm, "model.norm", blocks::head_module(config, has)?, context))
 }

@@ -10,18 +10,18 @@ mod qwen;
 mod qwen3_5;
 mod rope;
 mod tower;
+mod weights;
 
 pub use leftovers::warn_of_unread;
 pub use tower::{MERGE, PATCH_FRAMES, TOWER_PREFIX, Tower, tower, tower_config};
+pub use weights::{Weights, unknown_token};
 
+use self::blocks::HasTensor;
 use crate::{
     checkpoint::{Config, MIN_FP8_BLOCK_COLS, Tensors},
     error::{Error, Result},
     program::Program,
 };
-
-/// Whether the checkpoint has a tensor of this name.
-pub type HasTensor<'a> = &'a dyn Fn(&str) -> bool;
 
 type Family = fn(&Config, HasTensor) -> Result<Program>;
 

@@ -1,8 +1,7 @@
 //! The first Qwen, in its original layout.
 
 use super::{
-    HasTensor,
-    blocks::{self, Attention, Linear, Norm},
+    blocks::{self, Attention, HasTensor, Linear, Norm},
     rope,
 };
 use crate::{
@@ -32,8 +31,8 @@ pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
         let layer = format!("transformer.h.{index}");
         let linear = |name, biased| Linear::new(format!("{layer}.{name}"), biased);
         let normed = norm.residual(&mut b, &format!("{layer}.ln_1"));
-        let mixed =
-            Attention::fused(shape, Pairing::Halves, linear("attn.c_attn", true)).apply(&mut b, normed);
+        let mixed = Attention::fused(shape, Pairing::Halves, linear("attn.c_attn", true))
+            .apply(&mut b, normed, &rope);
         linear("attn.c_proj", biased).onto(&mut b, mixed, RESIDUAL, Combine::Add);
         b.end_stage(index);
 
@@ -47,5 +46,5 @@ pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
         linear("mlp.c_proj", biased).onto(&mut b, inner, RESIDUAL, Combine::Add);
         b.end_stage(index);
     }
-    Ok(blocks::finish(b, norm, "transformer.ln_f", Some("lm_head"), rope, context))
+    Ok(blocks::finish(b, norm, "transformer.ln_f", Some("lm_head"), context))
 }

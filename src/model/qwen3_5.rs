@@ -1,8 +1,7 @@
 //! Qwen3.5 and Qwen3.8: Gated DeltaNet layers, with a gated attention layer after every few.
 
 use super::{
-    HasTensor,
-    blocks::{self, Attention, Linear, Norm},
+    blocks::{self, Attention, HasTensor, Linear, Norm},
     experts::Experts,
     rope,
 };
@@ -10,7 +9,7 @@ use crate::{
     checkpoint::Config,
     error::Result,
     program::{
-        ActivationId, AttentionShape, Builder, Combine, DeltaShape, Op, Pairing, Program, RESIDUAL,
+        ActivationId, AttentionShape, Builder, Combine, DeltaShape, Op, Pairing, Program, RESIDUAL, Rope,
         Transform, Weight,
     },
 };
@@ -21,6 +20,8 @@ struct Parts<'a> {
     experts: Option<Experts>,
     config: Config,
     shape: AttentionShape,
+    rope: Rope,
+    context: u32,
     plain_norm: Norm,
     norm: Norm,
 }
@@ -39,7 +40,9 @@ impl<'a> Parts<'a> {
             let routed = experts.insert(Experts::read(&config, "moe_intermediate_size", true)?);
             routed.shared_width = Some(config.size("shared_expert_intermediate_size")?);
         }
-        Ok(Self { has, experts, config, shape, plain_norm, norm })
+        let (mut rope, context) = rope::read(&config, shape.head_width, Some(0.25), 32_768)?;
+        rope::interleave_axes(&config, &mut rope)?;
+        Ok(Self { has, experts, config, shape, rope, context, plain_norm, norm })
     }
 
     fn layer(&self, b: &mut Builder, layer: &str, index: usize, is_recurrent: bool) -> Result<()> {
@@ -60,7 +63,7 @@ impl<'a> Parts<'a> {
                 gated: true,
                 ..Attention::separate(self.shape, Pairing::Halves, &module, biased)
             };
-            let mixed = attention.apply(b, normed);
+            let mixed = attention.apply(b, normed, &self.rope);
             Linear::new(format!("{module}.o_proj"), biased).onto(b, mixed, RESIDUAL, Combine::Add);
         }
         b.end_stage(index);
@@ -77,8 +80,6 @@ impl<'a> Parts<'a> {
 pub fn program(whole: &Config, has: HasTensor) -> Result<Program> {
     let parts = Parts::read(whole, has)?;
     let config = &parts.config;
-    let (mut rope, context) = rope::read(config, parts.shape.head_width, Some(0.25), 32_768)?;
-    rope::interleave_axes(config, &mut rope)?;
     let layers = blocks::layer_count(config, "num_hidden_layers")?;
     let interval = config.size_or("full_attention_interval", 4)? as usize;
     let recurrent = blocks::layer_types(config, layers, "linear_attention")?
@@ -95,7 +96,7 @@ pub fn program(whole: &Config, has: HasTensor) -> Result<Program> {
         parts.layer(&mut b, &format!("{root}.layers.{index}"), index, is_recurrent)?;
     }
     let head = blocks::head_module(whole, has)?.and(blocks::head_module(config, has)?);
-    Ok(blocks::finish(b, parts.norm, &format!("{root}.norm"), head, rope, context))
+    Ok(blocks::finish(b, parts.norm, &format!("{root}.norm"), head, parts.context))
 }
 
 /// From a token's embedding and the hidden state before it, predicts the token after it. It shares
@@ -126,7 +127,7 @@ pub fn mtp_program(whole: &Config, model: &Program, head_rows: u32, has: HasTens
     let logits = b.activation("logits", head_rows);
     let head = model.matrices.last().expect("a program ends with its head");
     b.linear(normed, Weight { rows: 0..head_rows, ..head.clone() }, None, logits, Combine::Replace);
-    Ok(Program { input, ..b.finish(logits, model.rope.clone(), model.max_context) })
+    Ok(Program { input, ..b.finish(logits, model.max_context) })
 }
 
 fn delta_shape(config: &Config) -> Result<DeltaShape> {

@@ -8,8 +8,8 @@ use crate::{
     checkpoint::Config,
     error::Result,
     program::{
-        ActivationId, AttentionShape, Builder, Combine, Op, Pairing, Program, RESIDUAL, Steps, Transform,
-        Weight,
+        ActivationId, AttentionShape, Builder, Combine, Op, Pairing, Program, RESIDUAL, Rope, Steps,
+        Transform, Weight,
     },
 };
 
@@ -64,7 +64,7 @@ pub fn tower(config: &Config, text_width: u32) -> Result<Tower> {
     b.linear(pixels, projection, Some(weight("patch_embed.proj.bias", &[hidden])), RESIDUAL, Combine::Add);
     let depth = blocks::layer_count(config, "depth")?;
     for index in 0..depth {
-        block(&mut b, index, shape, config.size("intermediate_size")?);
+        block(&mut b, index, shape, &rope, config.size("intermediate_size")?);
     }
 
     // A token's patches are consecutive rows, so the merger reads four rows as one.
@@ -87,12 +87,12 @@ pub fn tower(config: &Config, text_width: u32) -> Result<Tower> {
     b.push(Op::Gelu { values: inner, is_exact: true });
     linear(&mut b, "linear_fc2", inner, output);
     b.end_stage(depth);
-    let program = Program { pixels: Some(pixels), ..b.finish(output, rope, u32::MAX) };
+    let program = Program { pixels: Some(pixels), ..b.finish(output, u32::MAX) };
     Ok(Tower { program, table_side: positions.isqrt(), patch_side })
 }
 
 /// Every patch sees every other, so all their keys are stored before any attends.
-fn block(b: &mut Builder, index: usize, shape: AttentionShape, inner_width: u32) {
+fn block(b: &mut Builder, index: usize, shape: AttentionShape, rope: &Rope, inner_width: u32) {
     let module = format!("{TOWER_PREFIX}blocks.{index}");
     let linear = |name| Linear::new(format!("{module}.{name}"), true);
     let normed = layer_norm(b, &format!("{module}.norm1"));
@@ -103,7 +103,8 @@ fn block(b: &mut Builder, index: usize, shape: AttentionShape, inner_width: u32)
     query.onto(b, normed, queries, Combine::Replace);
     let keys = key.apply(b, normed, "keys", hidden);
     let values = value.apply(b, normed, "values", hidden);
-    b.push(Op::Rotate { queries, keys, head_width: shape.head_width, pairing: Pairing::Halves });
+    let rope = b.rope(rope);
+    b.push(Op::Rotate { queries, keys, head_width: shape.head_width, pairing: Pairing::Halves, rope });
     let attention = |steps| Op::Attention { queries, keys, values, gates: None, output, shape, steps };
     b.push(attention(Steps::Store));
     b.end_stage(index);

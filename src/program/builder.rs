@@ -1,8 +1,12 @@
 //! Writes a program, one operation after another.
 
 use super::{
-    Activation, ActivationId, Combine, MatrixId, Op, Program, RESIDUAL, Rope, Routed, Stage, Transform,
-    VectorId, Weight,
+    ids::{ActivationId, MatrixId, RESIDUAL, RopeId, VectorId},
+    op::{Combine, Op},
+    rope::Rope,
+    routed::Routed,
+    stages::{Activation, Program, Stage, Transform},
+    weight::Weight,
 };
 
 pub struct Builder {
@@ -11,6 +15,7 @@ pub struct Builder {
     matrices: Vec<Weight>,
     experts: Vec<Weight>,
     vectors: Vec<(Weight, Transform)>,
+    ropes: Vec<Rope>,
     stages: Vec<Stage>,
     ops: Vec<Op>,
     routed: Option<Routed>,
@@ -26,6 +31,7 @@ impl Builder {
             matrices: vec![],
             experts: vec![],
             vectors: vec![],
+            ropes: vec![],
             stages: vec![],
             ops: vec![],
             routed: None,
@@ -63,6 +69,14 @@ impl Builder {
     pub fn vector(&mut self, weight: Weight, transform: Transform) -> VectorId {
         self.vectors.push((weight, transform));
         VectorId(self.vectors.len() - 1)
+    }
+
+    /// Layers that rotate alike share their cosines and sines.
+    pub fn rope(&mut self, rope: &Rope) -> RopeId {
+        RopeId(self.ropes.iter().position(|known| known == rope).unwrap_or_else(|| {
+            self.ropes.push(rope.clone());
+            self.ropes.len() - 1
+        }))
     }
 
     pub fn push(&mut self, op: Op) {
@@ -111,13 +125,13 @@ impl Builder {
     }
 
     /// The operations since the last stage become the head.
-    pub fn finish(self, logits: ActivationId, rope: Rope, max_context: u32) -> Program {
+    pub fn finish(self, logits: ActivationId, max_context: u32) -> Program {
         let head = Stage {
             layer: self.stages.last().map_or(0, |stage| stage.layer + 1),
             ops: self.ops,
             routed: None,
         };
-        let Self { embedding, activations, matrices, experts, vectors, stages, .. } = self;
+        let Self { embedding, activations, matrices, experts, vectors, ropes, stages, .. } = self;
         Program {
             embedding,
             input: RESIDUAL,
@@ -129,7 +143,7 @@ impl Builder {
             stages,
             head,
             logits,
-            rope,
+            ropes,
             max_context,
         }
     }

@@ -1,6 +1,6 @@
 //! The operations.
 
-use super::{ActivationId, MatrixId, Memory, VectorId};
+use super::ids::{ActivationId, MatrixId, RopeId, VectorId};
 
 /// How a result meets what its output already holds. The numbers are the shaders'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +28,6 @@ pub struct AttentionShape {
     pub window: Option<u32>,
 }
 
-impl AttentionShape {
-    /// A key and a value for each KV head, at 16 bits.
-    pub fn token_bytes(&self) -> u64 {
-        4 * u64::from(self.kv_heads) * u64::from(self.head_width)
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeltaShape {
     pub key_heads: u32,
@@ -54,9 +47,9 @@ impl DeltaShape {
         self.value_heads * self.key_width * self.value_width
     }
 
-    /// The heads' matrices, then the convolution's past inputs.
+    /// The heads' matrices, then the convolution's past inputs, padded to 256 bytes.
     pub fn state_words(&self) -> u32 {
-        self.matrix_words() + (self.taps - 1) * self.channels()
+        (self.matrix_words() + (self.taps - 1) * self.channels()).next_multiple_of(64)
     }
 }
 
@@ -114,6 +107,7 @@ pub enum Op {
         keys: ActivationId,
         head_width: u32,
         pairing: Pairing,
+        rope: RopeId,
     },
     /// Adds the keys and values to the stage's cache, and attends to what each row may see.
     Attention {
@@ -138,16 +132,4 @@ pub enum Op {
         decay_bias: VectorId,
         shape: DeltaShape,
     },
-}
-
-impl Op {
-    pub fn memory(&self) -> Option<Memory> {
-        match self {
-            Self::Attention { shape, .. } => Some(Memory::Cache { token_bytes: shape.token_bytes() }),
-            Self::DeltaNet { shape, .. } => {
-                Some(Memory::Recurrent { sequence_bytes: 4 * u64::from(shape.state_words()) })
-            }
-            _ => None,
-        }
-    }
 }

@@ -2,10 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{
-    engine::{Choice, Model},
-    text::ToolCall,
-};
+use crate::{engine::Model, scheduler::Choice, text::ToolCall};
 
 /// The `index`th call of the answer with this id.
 pub fn call(answer_id: &str, index: usize, ToolCall { name, arguments }: &ToolCall) -> Value {

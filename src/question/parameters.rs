@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 
 use super::{messages, refusal::Refusal};
 use crate::{
-    engine::{Model, Prompt, Request, Sampling},
+    engine::{Model, Prompt, Request},
+    sampling::Sampling,
     text::CONTINUE,
 };
 

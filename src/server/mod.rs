@@ -20,9 +20,9 @@ use tokio::sync::Semaphore;
 
 use self::worker::Order;
 use crate::{
+    backend::Device,
     engine::{Engine, Model, Request},
     error::{Error, Result},
-    gpu::Gpu,
 };
 
 pub struct Settings {
@@ -45,7 +45,7 @@ pub struct Settings {
 struct Server {
     settings: Settings,
     model: Arc<Model>,
-    gpu: Arc<Gpu>,
+    device: Arc<dyn Device>,
     places: Arc<Semaphore>,
     /// Pictures take much memory and time to decode, so one request has its turn while text goes on.
     picture_turn: Arc<Semaphore>,
@@ -65,7 +65,7 @@ pub fn serve(engine: Engine, socket: TcpListener, settings: Settings, interrupt:
         has_lost_files: false.into(),
         settings,
         model: engine.model.clone(),
-        gpu: engine.gpu().clone(),
+        device: engine.runtime().device.clone(),
         orders,
         started: jiff::Timestamp::now().as_second(),
     });

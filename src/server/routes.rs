@@ -51,7 +51,7 @@ pub fn router(server: Arc<Server>) -> Router {
 
 /// Fails if no request could be answered.
 fn check_health(server: &Server) -> Result<(), Refusal> {
-    server.gpu.check()?;
+    server.device.check()?;
     let files = server.model.identity.check_files();
     if let (false, Err(error)) = (server.has_lost_files.swap(files.is_err(), Ordering::Relaxed), &files) {
         tracing::warn!("{error}");

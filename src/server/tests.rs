@@ -11,7 +11,7 @@ fn health_and_requests_fail_once_the_device_is_lost() {
     let engine =
         Engine::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/fixtures/llama-f16"), &options)
             .unwrap();
-    let gpu = engine.gpu().clone();
+    let gpu = engine.runtime().device.clone();
     let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", socket.local_addr().unwrap());
     let settings = Settings {
@@ -34,7 +34,7 @@ fn health_and_requests_fail_once_the_device_is_lost() {
         [client.get(format!("{address}/health")).call(), answer].map(|one| one.unwrap().status().as_u16())
     };
     assert_eq!(statuses(), [200, 200]);
-    gpu.lose();
+    crate::backend::gpu::GpuDevice::of(&*gpu).unwrap().gpu.lose();
     assert_eq!(statuses(), [503, 503]);
     options.interrupt.store(true, Ordering::Relaxed);
     assert!(matches!(server.join().unwrap(), Err(Error::Interrupted)));

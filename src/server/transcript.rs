@@ -7,8 +7,9 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Server;
 use crate::{
-    engine::{Choice, FinishReason, Model, Report},
+    engine::{Model, Report},
     question::{Endpoint, Form, answers},
+    scheduler::{Choice, FinishReason},
     text::{Piece, Reply, ToolCall},
 };
 

@@ -13,9 +13,12 @@ use std::{
 use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
 
 use crate::{
-    engine::{Choice, Encoded, Engine, Event, JobId, Report, Request, Update},
+    draft::RequestId,
+    engine::{Encoded, Engine, Report, Request, Update},
     error::{Error, Result},
     question::Refusal,
+    scheduler::Notice,
+    scheduler::{Choice, Event},
     text::Piece,
 };
 
@@ -37,7 +40,7 @@ pub struct Order {
     pub _place: Arc<OwnedSemaphorePermit>,
 }
 
-type Clients = HashMap<JobId, UnboundedSender<News>>;
+type Clients = HashMap<RequestId, UnboundedSender<News>>;
 
 pub fn work(mut engine: Engine, inbox: Receiver<Order>, interrupt: &AtomicBool) -> Result<()> {
     let mut clients = Clients::new();
@@ -50,7 +53,7 @@ pub fn work(mut engine: Engine, inbox: Receiver<Order>, interrupt: &AtomicBool) 
                 Err(error) => _ = sender.send(News::Finished(Err(error.into()))),
             }
         }
-        clients.extract_if(|_, sender| sender.is_closed()).for_each(|(id, _)| engine.cancel(id));
+        clients.extract_if(|_, sender| sender.is_closed()).for_each(|(id, _)| engine.scheduler.cancel(id));
         if clients.is_empty() {
             continue;
         }
@@ -59,7 +62,7 @@ pub fn work(mut engine: Engine, inbox: Receiver<Order>, interrupt: &AtomicBool) 
                 tracing::warn!("a pass failed: {error}");
             }
             let refusal = Refusal::from(error);
-            for (_, sender) in clients.extract_if(|&id, _| !engine.jobs.contains(id)) {
+            for (_, sender) in clients.extract_if(|&id, _| !engine.scheduler.contains(id)) {
                 sender.send(News::Finished(Err(refusal.clone()))).ok();
             }
         }
@@ -71,9 +74,9 @@ fn step(engine: &mut Engine, clients: &mut Clients, interrupt: &AtomicBool) -> R
     let mut is_abandoned = false;
     let outcome = engine.step(&mut |id, update| {
         let news = match update {
-            Update::Choices(choices) => News::Choices(choices),
-            Update::Pieces(pieces) => News::Pieces(pieces),
-            Update::Event(event) => {
+            Update::Notice(Notice::Choices(choices)) => News::Choices(choices),
+            Update::Notice(Notice::Pieces(pieces)) => News::Pieces(pieces),
+            Update::Notice(Notice::Event(event)) => {
                 // A long prompt's pass takes minutes, which nobody should wait out for clients that
                 // are gone. Pictures are one client's, and a pass is everyone's.
                 let is_unwanted = match event {

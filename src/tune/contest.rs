@@ -4,19 +4,24 @@ use std::{rc::Rc, time::Duration};
 
 use super::timing::seconds_per_call;
 use crate::{
-    check::{Checker, case::Rig, products::DeviceMatrix},
+    backend::gpu::{
+        Gpu,
+        kernels::{method::Method, tuning::Choice},
+    },
+    check::{
+        Checker,
+        case::Harness,
+        products::{DeviceMatrix, ProductCase},
+    },
     error::Result,
-    kernels::{method::Method, tuning::Choice},
-    program::Combine,
 };
 
 /// A method must beat the default by more than noise does.
 const MARGIN: f64 = 1.03;
-/// So many words of a timed product are compared with the reference.
-const SAMPLES: usize = 64;
 
 pub struct Contest<'a> {
-    pub rig: &'a mut Rig,
+    pub harness: &'a mut Harness,
+    pub gpu: &'a Gpu,
     pub matrix: Rc<DeviceMatrix>,
     /// For each method.
     pub duration: Duration,
@@ -44,10 +49,10 @@ impl Contest<'_> {
 
     /// Gives nothing for a method that is wrong or does not compile.
     fn time(&mut self, method: Method, tokens: u32) -> Result<Option<f64>> {
-        let gpu = self.rig.commands.gpu.clone();
+        let gpu = self.gpu;
         let format = self.matrix.layout.format;
         let fallbacks = gpu.fallback_count();
-        let mut checker = Checker { rig: self.rig, findings: Vec::new(), on_finding: &mut |_| {} };
+        let mut checker = Checker { harness: self.harness, findings: Vec::new(), on_finding: &mut |_| {} };
         checker.products(format, false, &[method])?;
         let is_proved = checker.findings.iter().all(|finding| finding.passed);
         gpu.check()?;
@@ -56,13 +61,18 @@ impl Contest<'_> {
         }
         // The last class is mostly whole chunks of a prompt.
         let rows = if tokens == 64 { 256 } else { tokens };
-        let case = self.matrix.product(self.rig, method, rows, Combine::Replace, false)?;
-        if !is_proved || case.verify(self.rig, SAMPLES)? > 1.0 {
+        let product = ProductCase::plain(rows, Some(method));
+        if !is_proved
+            || self.matrix.sample(self.harness)?.product(self.harness, product)?.verify(self.harness)? > 1.0
+        {
             tracing::warn!("{method} is wrong for {} on this driver, and is left out", format.name());
             return Ok(None);
         }
-        let seconds = seconds_per_call(&mut self.rig.commands, self.duration, &case.record)?;
-        self.rig.commands.release_buffers()?;
+        let case = self.matrix.product(self.harness, product)?;
+        let seconds = seconds_per_call(&mut *self.harness.backend, self.duration, |backend, turn| {
+            case.run(backend, turn)
+        })?;
+        self.harness.backend.release_buffers()?;
         Ok(Some(seconds))
     }
 }

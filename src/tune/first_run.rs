@@ -9,16 +9,25 @@ use std::{
 
 use super::{contest::Contest, timing::seconds_per_call};
 use crate::{
-    check::{case::Rig, products::DeviceMatrix, weights::RandomMatrix},
-    checkpoint::{Format, Matrix},
-    error::{Error, Result},
-    gpu::{Gpu, Remembered},
-    kernels::{
-        choices::{TOKEN_CLASSES, candidates},
-        method::Method,
-        tuning::{Progress, Tuning},
+    backend::{
+        Device, Remembered,
+        gpu::{
+            Gpu, GpuDevice,
+            kernels::{
+                choices::{TOKEN_CLASSES, candidates},
+                method::Method,
+                tuning::{Progress, Tuning},
+            },
+        },
     },
-    program::Combine,
+    check::{
+        case::Harness,
+        products::{DeviceMatrix, ProductCase},
+        weights::random_matrix,
+    },
+    checkpoint::Matrix,
+    error::{Error, Result},
+    quant::Format,
     size::MIB,
 };
 
@@ -31,14 +40,16 @@ const EACH_METHOD: Duration = Duration::from_millis(15);
 const LEAST_BYTES: u64 = 64 * MIB;
 const COLS: u32 = 4096;
 
-/// The adapter's tuning, extended first to any format that matters among these matrices. It stays
+/// Extends a GPU's tuning to any format that matters among these matrices. It stays
 /// within the budget, and nothing but an interrupt makes it fail.
 pub fn tune_if_new<'a>(
-    gpu: &Gpu,
+    device: &dyn Device,
     matrices: impl Iterator<Item = &'a Matrix>,
     budget_bytes: u64,
     interrupt: &Arc<AtomicBool>,
-) -> Result<Tuning> {
+) -> Result<()> {
+    let Some(device) = GpuDevice::of(device) else { return Ok(()) };
+    let gpu = &*device.gpu;
     let mut tuning = Tuning::for_adapter(gpu);
     let mut bytes = BTreeMap::<Format, u64>::new();
     for matrix in matrices {
@@ -50,7 +61,7 @@ pub fn tune_if_new<'a>(
     // One format a start, so that the wait stays short: the model's main one first.
     let largest = bytes.into_iter().max_by_key(|&(_, bytes)| bytes);
     let (Some((format, _)), Some(file), false) = (largest, Tuning::file(gpu), gpu.info.software) else {
-        return Ok(tuning);
+        return Ok(());
     };
     let mut run = Run { tuning: &mut tuning, file, format };
     match run.go_on(gpu, budget_bytes, interrupt) {
@@ -63,7 +74,8 @@ pub fn tune_if_new<'a>(
             tracing::warn!("tuning stopped early, and the other kernels keep their defaults: {error}")
         }
     }
-    Ok(tuning)
+    device.set_tuning(tuning);
+    Ok(())
 }
 
 struct Run<'a> {
@@ -93,9 +105,9 @@ impl Run<'_> {
         tracing::info!("tuning the {name} kernels for {}; the result is kept", gpu.info.name);
         let spare = gpu.open_another()?;
         spare.ledger.set_budget(budget_bytes);
-        let mut rig = Rig::new(&spare, interrupt.clone())?;
-        let matrix = sized_matrix(&mut rig, self.format, budget_bytes)?;
-        let mut contest = Contest { rig: &mut rig, matrix, duration: EACH_METHOD };
+        let mut harness = Harness::new(&(GpuDevice::on(spare.clone()) as Arc<dyn Device>), interrupt)?;
+        let matrix = sized_matrix(&mut harness, self.format, budget_bytes)?;
+        let mut contest = Contest { harness: &mut harness, gpu: &spare, matrix, duration: EACH_METHOD };
         // The most to gain comes first: prompts on matrix units, then drafts.
         for tokens in TOKEN_CLASSES.into_iter().rev().skip(classes_done) {
             let mut methods = candidates(&gpu.capabilities, self.format, tokens);
@@ -123,13 +135,13 @@ impl Run<'_> {
 }
 
 /// As large as a real one, unless this GPU would take long over that; in copies that no cache keeps.
-fn sized_matrix(rig: &mut Rig, format: Format, budget_bytes: u64) -> Result<Rc<DeviceMatrix>> {
+fn sized_matrix(harness: &mut Harness, format: Format, budget_bytes: u64) -> Result<Rc<DeviceMatrix>> {
     const SAMPLE_ROWS: u32 = 128;
-    let sample = DeviceMatrix::new(rig, RandomMatrix::new(format, SAMPLE_ROWS, COLS, 64), 0..SAMPLE_ROWS, 1)?;
-    let method = candidates(&rig.commands.gpu.capabilities, format, 64)[0];
-    let case = sample.product(rig, method, 64, Combine::Replace, false)?;
-    case.verify(rig, 0)?;
-    let seconds = seconds_per_call(&mut rig.commands, Duration::ZERO, &case.record)?;
+    let sample = DeviceMatrix::new(harness, random_matrix(format, SAMPLE_ROWS, COLS, 64), 0..SAMPLE_ROWS, 1)?;
+    let case = sample.product(harness, ProductCase::plain(64, None))?;
+    case.run(&mut *harness.backend, 0)?;
+    let seconds =
+        seconds_per_call(&mut *harness.backend, Duration::ZERO, |backend, turn| case.run(backend, turn))?;
 
     let row_bytes = u64::from(COLS * format.bits() / 8);
     let room = (budget_bytes / 3).min(256 * MIB);
@@ -137,5 +149,5 @@ fn sized_matrix(rig: &mut Rig, format: Format, budget_bytes: u64) -> Result<Rc<D
     let affordable = (4.0 * EACH_METHOD.as_secs_f64() / seconds).clamp(1.0, 32.0) as u32 * SAMPLE_ROWS;
     let rows = affordable.min((room / row_bytes) as u32 / SAMPLE_ROWS * SAMPLE_ROWS);
     let copies = (room / (u64::from(rows) * row_bytes)).min(32);
-    DeviceMatrix::new(rig, RandomMatrix::new(format, rows, COLS, 64), 0..rows, copies)
+    DeviceMatrix::new(harness, random_matrix(format, rows, COLS, 64), 0..rows, copies)
 }

@@ -5,19 +5,24 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    backend::{
+        Device,
+        gpu::{
+            GpuDevice,
+            kernels::{
+                choices::{TOKEN_CLASSES, candidates},
+                tuning::{Progress, Tuning},
+            },
+        },
+    },
     bench::{
         Adapter,
         kernels::{KernelBench, Peaks, ROW_COUNTS, Timing, matrix_shapes, peaks, uncached_matrix},
     },
-    check::case::Rig,
-    checkpoint::Format,
+    check::case::Harness,
     cli::{Failure, INTERRUPT, Outcome, flags::DeviceFlags, input, output},
     error::{Error, Result},
-    gpu::Gpu,
-    kernels::{
-        choices::{TOKEN_CLASSES, candidates},
-        tuning::{Progress, Tuning},
-    },
+    quant::Format,
     tune::Contest,
 };
 
@@ -103,15 +108,21 @@ pub fn run(args: &Args) -> Outcome {
         .filter(|word| !word.is_empty())
         .map(str::to_lowercase)
         .collect();
-    let gpu = output::open_gpu(&args.device.choice())?;
+    let device = output::open_device(&args.device.choice())?;
     let duration = Duration::from_millis(args.milliseconds);
-    let tuning = if args.tune { tune_and_save(&gpu, &filter, duration)? } else { Tuning::for_adapter(&gpu) };
-    let mut rig = Rig::new(&gpu, INTERRUPT.clone())?;
-    let clock = if gpu.capabilities.timestamps { "gpu" } else { "host" };
+    if args.tune {
+        tune_and_save(&device, &filter, duration)?;
+    }
+    let mut harness = Harness::new(&device, &INTERRUPT)?;
+    let clock = if GpuDevice::of(&*device).is_some_and(|device| device.gpu.capabilities.timestamps) {
+        "gpu"
+    } else {
+        "host"
+    };
     let mut report = Report {
-        device: Adapter::of(&gpu),
+        device: Adapter::of(&*device),
         clock,
-        peaks: peaks(&mut rig, 2 * duration)?,
+        peaks: peaks(&mut harness, 2 * duration)?,
         kernels: Vec::new(),
     };
     let Peaks { copy_gb_per_second, gflops } = report.peaks;
@@ -145,8 +156,7 @@ pub fn run(args: &Args) -> Outcome {
     };
     let row_counts = args.rows.clone();
     let variants = args.variants;
-    KernelBench { rig, tuning: &tuning, filter, row_counts, variants, duration, on_timing: &mut on_timing }
-        .run()?;
+    KernelBench { harness, filter, row_counts, variants, duration, on_timing: &mut on_timing }.run()?;
     shown?;
     if report.kernels.is_empty() {
         return Err(Failure::Usage("no kernel matches --filter; --help lists its words".into()));
@@ -157,7 +167,10 @@ pub fn run(args: &Args) -> Outcome {
     Ok(())
 }
 
-fn tune_and_save(gpu: &Arc<Gpu>, filter: &[String], duration: Duration) -> Result<Tuning> {
+fn tune_and_save(device: &Arc<dyn Device>, filter: &[String], duration: Duration) -> Result<()> {
+    let Some(tunable @ GpuDevice { gpu, .. }) = GpuDevice::of(&**device) else {
+        return Err(Error::InvalidInput("only a GPU's kernels can be tuned; leave --tune out".into()));
+    };
     let file = Tuning::file(gpu).ok_or_else(|| {
         Error::InvalidInput("a tuning could not be kept; set SLUICE_CACHE, and unset SLUICE_TUNING".into())
     })?;
@@ -166,10 +179,10 @@ fn tune_and_save(gpu: &Arc<Gpu>, filter: &[String], duration: Duration) -> Resul
         formats.retain(|format| filter.iter().any(|word| word == format.name()));
     }
     let mut tuning = Tuning::for_adapter(gpu);
-    let rig = &mut Rig::new(gpu, INTERRUPT.clone())?;
+    let harness = &mut Harness::new(device, &INTERRUPT)?;
     for format in formats {
-        let matrix = uncached_matrix(rig, format, matrix_shapes(gpu)[1])?;
-        let mut contest = Contest { rig, matrix, duration: duration / 2 };
+        let matrix = uncached_matrix(harness, format, matrix_shapes(&**device)[1])?;
+        let mut contest = Contest { harness, gpu, matrix, duration: duration / 2 };
         for tokens in TOKEN_CLASSES {
             let methods = candidates(&gpu.capabilities, format, tokens);
             if let Some((choice, gain)) = contest.run(tokens, methods.into_iter())? {
@@ -183,5 +196,6 @@ fn tune_and_save(gpu: &Arc<Gpu>, filter: &[String], duration: Duration) -> Resul
     }
     file.write(&tuning)?;
     output::note(format_args!("the tuning is in {}", file.path().display()));
-    Ok(tuning)
+    tunable.set_tuning(tuning);
+    Ok(())
 }

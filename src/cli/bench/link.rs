@@ -9,12 +9,10 @@ use crate::{
         Adapter,
         link::{self, DiskRates, UploadRate},
     },
-    check::case::Rig,
+    check::case::Harness,
     cli::{INTERRUPT, Outcome, flags::DeviceFlags, output},
     error::Result,
-    kernels::tuning::Tuning,
     size::Size,
-    stream::uploads,
     system,
 };
 
@@ -42,16 +40,17 @@ struct Report {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let gpu = output::open_gpu(&args.device.choice())?;
-    let mut rig = Rig::new(&gpu, INTERRUPT.clone())?;
-    let tuning = Tuning::for_adapter(&gpu);
+    let device = output::open_device(&args.device.choice())?;
+    let mut harness = Harness::new(&device, &INTERRUPT)?;
     let folder = args.dir.clone().or_else(system::cache_folder).unwrap_or_else(|| ".".into());
-    let disk = (args.size.0 > 0).then(|| link::disk(&folder, args.size.0, &rig.commands)).transpose()?;
-    let uploads = uploads(&gpu)
+    let disk =
+        (args.size.0 > 0).then(|| link::disk(&folder, args.size.0, harness.backend.monitor())).transpose()?;
+    let uploads = device
+        .uploads()
         .into_iter()
-        .map(|upload| link::upload(&mut rig, &tuning, upload))
+        .map(|upload| link::upload(&mut harness, upload))
         .collect::<Result<_>>()?;
-    let report = Report { device: Adapter::of(&gpu), disk, uploads };
+    let report = Report { device: Adapter::of(&*device), disk, uploads };
     if args.json {
         return Ok(output::print_json(&report)?);
     }

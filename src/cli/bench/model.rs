@@ -11,7 +11,7 @@ use crate::{
     cli::{Outcome, flags::ModelFlags, output},
     engine::Options,
     error::Error,
-    executor::Mode,
+    plan::Mode,
     size::Size,
 };
 
@@ -72,7 +72,7 @@ pub fn run(args: &Args) -> Outcome {
         generated_tokens: args.n_gen,
         repetitions: args.repetitions,
     };
-    let gpu = output::open_gpu(&given.device_choice())?;
+    let device = output::open_device(&given.device_choice())?;
     let mut results = Vec::new();
     for &setup in &args.setups {
         let options = match setup {
@@ -80,7 +80,7 @@ pub fn run(args: &Args) -> Outcome {
             Setup::Resident => Options { mode: Mode::Resident, ..given.clone() },
             _ => Options { mode: Mode::Stream, no_prefetch: setup == Setup::NoPrefetch, ..given.clone() },
         };
-        match measure(&args.model.model, &gpu, &options, work) {
+        match measure(&args.model.model, &device, &options, work) {
             Err(error @ Error::BudgetTooSmall { .. })
                 if setup == Setup::Resident && args.setups.len() > 1 =>
             {
@@ -90,7 +90,7 @@ pub fn run(args: &Args) -> Outcome {
         }
     }
     let report = Report {
-        device: Adapter::of(&gpu),
+        device: Adapter::of(&*device),
         model: args.model.model.clone(),
         prompt_tokens: args.n_prompt,
         generated_tokens: args.n_gen,

@@ -14,9 +14,11 @@ use super::{
     run::summary,
 };
 use crate::{
-    engine::{Engine, FinishReason, Model, Options, Prompt, Report, Request, Update},
+    engine::{Engine, Model, Options, Prompt, Report, Request, Update},
     error::{Error, Result},
     media::Media,
+    scheduler::FinishReason,
+    scheduler::Notice,
     text::{Message, Piece, Reply},
 };
 
@@ -59,7 +61,7 @@ pub fn run(args: &Args) -> Outcome {
         return Err(Error::Template("this model has none; continue a text with `sluice run`".into()).into());
     }
     args.answer.check_against(&model)?;
-    let mut engine = Engine::load(model, &output::open_gpu(&options.device_choice())?, &options, start)?;
+    let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     engine.prepare(1, 1)?;
     output::note(format_args!("{} on {}; /help lists the commands", args.model.model, engine.device().name));
 
@@ -164,11 +166,11 @@ impl Chat {
         let mut progress = Progress::new();
         let mut printed = Ok(());
         let report = self.engine.generate_updates(request, prompt, &mut |update| match update {
-            Update::Pieces(pieces) if printed.is_ok() => {
+            Update::Notice(Notice::Pieces(pieces)) if printed.is_ok() => {
                 printed = show(pieces, reply, &mut progress);
                 INTERRUPT.fetch_or(printed.is_err(), Ordering::Relaxed);
             }
-            Update::Event(event) => progress.follow(event),
+            Update::Notice(Notice::Event(event)) => progress.follow(event),
             _ => {}
         });
         printed?;

@@ -94,7 +94,7 @@ fn drafts_work_with_the_cache_on_the_host_and_within_the_budget() {
             let mut engine = load(&gpu, &folder, &with_vram(budget, &options));
             let report = engine.generate(&request, |_| {}).unwrap();
             assert!(report.peak_vram_bytes <= budget);
-            reports.push((engine.executor.plan().unwrap().host_cache_bytes, report));
+            reports.push((engine.runtime().plan().unwrap().host_cache_bytes, report));
         }
         assert!(
             reports.iter().any(|(on_host, report)| *on_host > 0 && report.draft.accepted_tokens > 0),

@@ -1,17 +1,17 @@
 //! What travels for a mixture of experts.
 
 use super::*;
-use crate::{program::Routed, size::KIB, stream::Home};
+use crate::{plan::Tier, program::Routed, size::KIB};
 
 /// The bytes of the dense weights, of one expert, and the experts that a token uses.
 fn sizes(engine: &Engine) -> (u64, u64, u64) {
-    let plan = engine.executor.plan().unwrap();
-    let program = &engine.executor.planner.program;
-    let all = engine.executor.planner.weights.experts[..Routed::MATRICES].iter();
+    let plan = engine.runtime().plan().unwrap();
+    let program = &engine.runtime().planner.program;
+    let all = engine.runtime().planner.weights.experts[..Routed::MATRICES].iter();
     let chosen =
         program.stages.iter().filter_map(|stage| stage.routed).map(|routed| u64::from(routed.chosen));
     (
-        plan.layout.bytes_in(Home::Disk),
+        plan.dense.bytes_in(Tier::Disk),
         all.map(|matrix| matrix.tile(0..matrix.rows).stored_bytes()).sum(),
         chosen.sum(),
     )
@@ -36,7 +36,7 @@ fn a_long_prompt_moves_each_expert_once() {
     let gpu = open_gpu();
     let folder = fixture("mixtral");
     let mut request = request(&folder, 300, 1);
-    let crate::engine::Prompt::Raw(text) = &mut request.prompt else { unreachable!() };
+    let Prompt::Raw(text) = &mut request.prompt else { unreachable!() };
     // Half of the rows choose each expert, which is more than a chunk.
     *text = text.repeat(3);
     let report = run(&gpu, &folder, &from_disk(), &request);

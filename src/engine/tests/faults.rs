@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use tempfile::TempDir;
 
 use super::*;
-use crate::{Event, checkpoint::Tensors, executor::PageCache, stream::uploads};
+use crate::{Event, checkpoint::Tensors, plan::PageCache};
 
 const SHARD: &str = "model-00002-of-00003.safetensors";
 
@@ -76,11 +76,11 @@ fn a_lost_device_is_an_error_and_stays_one() {
     let folder = fixture("llama-f16");
     let request = request(&folder, 5, 4);
     let streamed =
-        uploads(&open_gpu()).into_iter().map(|upload| (Options { upload: Some(upload), ..from_disk() }, 5));
+        open_gpu().uploads().into_iter().map(|upload| (Options { upload: Some(upload), ..from_disk() }, 5));
     for (options, at) in streamed.chain([(undrafted(), 0)]) {
         let gpu = open_gpu();
         let mut engine = load(&gpu, &folder, &options);
-        let first = generate_with(&mut engine, &request, at, || gpu.lose());
+        let first = generate_with(&mut engine, &request, at, || wgpu_of(&gpu).lose());
         for outcome in [first, engine.generate(&request, |_| {})] {
             assert!(matches!(outcome, Err(Error::Device(_))), "{outcome:?} with {options:?}");
         }
@@ -92,7 +92,7 @@ fn a_file_that_shrinks_or_is_rewritten_is_named() {
     let shrink: fn(fs::File) = |file| file.set_len(2000).unwrap();
     let rewrite: fn(fs::File) = |file| file.set_modified(SystemTime::now() + Duration::from_secs(5)).unwrap();
     let gpu = open_gpu();
-    for upload in uploads(&gpu) {
+    for upload in gpu.uploads() {
         for (change, page_cache) in
             [(shrink, PageCache::On), (shrink, PageCache::Off), (rewrite, PageCache::On)]
         {
@@ -143,7 +143,7 @@ fn an_engine_gives_the_same_answer_after_an_interrupt_at_any_point() {
     let expected = bits(&run(&gpu, &folder, &undrafted(), &request));
     let mut settings = vec![undrafted(), Options { layers_per_batch: Some(1), ..from_disk() }];
     settings.push(with_vram(minimum(&gpu, &folder, &from_disk(), &request), &from_disk()));
-    settings.extend(uploads(&gpu).into_iter().map(|upload| Options {
+    settings.extend(gpu.uploads().into_iter().map(|upload| Options {
         upload: Some(upload),
         ram_bytes: None,
         ..from_disk()

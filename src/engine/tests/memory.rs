@@ -3,9 +3,8 @@
 use super::*;
 use crate::{
     Backend, Event,
-    gpu::Usage,
+    backend::Place,
     size::{KIB, MIB},
-    stream::uploads,
 };
 
 #[test]
@@ -34,7 +33,7 @@ fn steady_decoding_allocates_nothing() {
     let folder = fixture(HYBRID);
     let request = request(&folder, 5, 20);
     let tight = with_vram(minimum(&gpu, &folder, &from_disk(), &request), &from_disk());
-    let from_ram = uploads(&gpu).into_iter().map(|upload| Options {
+    let from_ram = gpu.uploads().into_iter().map(|upload| Options {
         upload: Some(upload),
         ram_bytes: None,
         ..from_disk()
@@ -43,7 +42,7 @@ fn steady_decoding_allocates_nothing() {
         let mut counts = Vec::new();
         let watch = |event: Event| {
             if let Event::Pass(_) = event {
-                counts.push((gpu.ledger.allocations(), gpu.ledger.used_bytes()));
+                counts.push((gpu.ledger().allocations(), gpu.ledger().used_bytes()));
             }
         };
         load(&gpu, &folder, &options).generate(&request, watch).unwrap();
@@ -58,20 +57,21 @@ fn the_driver_reserves_what_the_ledger_counts() {
     let folder = fixture(FLOAT);
     let mut engine = load(&gpu, &folder, &from_disk());
     engine.generate(&request(&folder, 5, 2), |_| {}).unwrap();
-    assert!(gpu.ledger.used_bytes() <= engine.executor.plan().unwrap().vram_bytes);
-    let Some(before) = gpu.reserved_bytes() else {
-        return assert!(matches!(gpu.info.backend, Backend::Metal | Backend::Gl), "only these cannot tell");
+    assert!(gpu.ledger().used_bytes() <= engine.runtime().plan().unwrap().vram_bytes);
+    let mut backend = gpu.clone().backend(Default::default()).unwrap();
+    let Some(before) = wgpu_of(&gpu).reserved_bytes() else {
+        return assert!(matches!(gpu.info().backend, Backend::Metal | Backend::Gl), "only these cannot tell");
     };
     // A block of each kind of memory is partly empty.
-    assert!(before <= gpu.ledger.used_bytes() + 16 * MIB, "{before} reserved");
+    assert!(before <= gpu.ledger().used_bytes() + 16 * MIB, "{before} reserved");
     let sizes = [5 * MIB, 8 * MIB, 33 * MIB, 9 * MIB + KIB];
-    let buffers = sizes.map(|bytes| gpu.allocate("weights", bytes, Usage::Storage).unwrap());
-    let taken = gpu.reserved_bytes().unwrap() - before;
+    let buffers = sizes.map(|bytes| backend.allocate("weights", bytes, Place::Device).unwrap());
+    let taken = wgpu_of(&gpu).reserved_bytes().unwrap() - before;
     let counted = sizes.iter().sum::<u64>();
     assert!((counted..counted + MIB).contains(&taken), "{taken} reserved for {counted}");
     drop(buffers);
-    engine.executor.commands.release_buffers().unwrap();
-    assert_eq!(gpu.reserved_bytes(), Some(before));
+    backend.release_buffers().unwrap();
+    assert_eq!(wgpu_of(&gpu).reserved_bytes(), Some(before));
 }
 
 #[test]
@@ -84,15 +84,15 @@ fn an_automatic_budget_that_runs_out_plans_again_with_less() {
     let least = minimum(&gpu, &folder, &auto, &request);
     for real_bytes in [expected.peak_vram_bytes - 1, least.midpoint(expected.peak_vram_bytes), least + KIB] {
         let mut engine = load(&gpu, &folder, &auto);
-        gpu.ledger.set_budget(real_bytes);
-        let before = gpu.ledger.allocations();
+        gpu.ledger().set_budget(real_bytes);
+        let before = gpu.ledger().allocations();
         assert_eq!(bits(&engine.generate(&request, |_| {}).unwrap()), bits(&expected), "in {real_bytes}");
-        assert!(gpu.ledger.allocations() - before < 500, "it starts from the plan that failed");
+        assert!(gpu.ledger().allocations() - before < 500, "it starts from the plan that failed");
     }
     // Neither a budget that the user chose nor a hopeless case is tried for ever.
     for options in [with_vram(64 * MIB, &auto), auto] {
         let mut engine = load(&gpu, &folder, &options);
-        gpu.ledger.set_budget(least / 2);
+        gpu.ledger().set_budget(least / 2);
         let error = engine.generate(&request, |_| {}).unwrap_err();
         assert!(matches!(error, Error::OutOfMemory(_)), "{error}");
     }

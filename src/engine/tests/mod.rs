@@ -1,12 +1,16 @@
 //! The engine on real fixtures, where a test needs its insides. Engines take turns on one device,
 //! which keeps its pipelines.
 
+mod cache;
 mod drafts;
 mod experts;
 mod faults;
 mod memory;
+mod mtp;
 mod pictures;
 mod placement;
+mod scheduling;
+mod seam;
 mod sharing;
 
 use std::{
@@ -15,11 +19,15 @@ use std::{
     time::Instant,
 };
 
-use super::{Draft, Engine, Model, Options, Report, Request, Sampling};
+use super::{Draft, Engine, Model, Options, Prompt, Report, Request, Update};
 use crate::{
+    backend::{
+        Device, DeviceChoice,
+        gpu::{Gpu, GpuDevice},
+    },
     error::Error,
-    executor::Mode,
-    gpu::{DeviceChoice, Gpu},
+    plan::Mode,
+    sampling::Sampling,
 };
 
 const FLOAT: &str = "llama-bf16-sharded";
@@ -27,16 +35,20 @@ const ODD_NF4: &str = "llama-nf4-odd";
 const EXPERTS: &str = "qwen3_moe-nf4";
 const HYBRID: &str = "qwen3_5-nf4";
 
-pub(super) fn fixture(name: &str) -> PathBuf {
+fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures").join(name)
 }
 
-pub(super) fn open_gpu() -> Arc<Gpu> {
-    Gpu::open(&DeviceChoice::default()).unwrap()
+fn open_gpu() -> Arc<dyn Device> {
+    GpuDevice::open(&DeviceChoice::default()).unwrap()
 }
 
-fn load(gpu: &Arc<Gpu>, folder: &Path, options: &Options) -> Engine {
-    assert_eq!(gpu.ledger.used_bytes(), 0, "the last engine gave all its memory back");
+fn wgpu_of(device: &Arc<dyn Device>) -> &Gpu {
+    &GpuDevice::of(&**device).unwrap().gpu
+}
+
+fn load(gpu: &Arc<dyn Device>, folder: &Path, options: &Options) -> Engine {
+    assert_eq!(gpu.ledger().used_bytes(), 0, "the last engine gave all its memory back");
     let model = Model::locate(folder.to_str().unwrap(), options).unwrap();
     Engine::load(model, gpu, options, Instant::now()).unwrap()
 }
@@ -54,7 +66,7 @@ fn request(folder: &Path, prompt_tokens: usize, max_tokens: usize) -> Request {
     }
 }
 
-fn run(gpu: &Arc<Gpu>, folder: &Path, options: &Options, request: &Request) -> Report {
+fn run(gpu: &Arc<dyn Device>, folder: &Path, options: &Options, request: &Request) -> Report {
     load(gpu, folder, options)
         .generate(request, |_| {})
         .unwrap_or_else(|error| panic!("{error}: {options:?}"))
@@ -75,7 +87,7 @@ fn with_vram(bytes: u64, options: &Options) -> Options {
 }
 
 /// The budget that a refusal says would work.
-fn minimum(gpu: &Arc<Gpu>, folder: &Path, options: &Options, request: &Request) -> u64 {
+fn minimum(gpu: &Arc<dyn Device>, folder: &Path, options: &Options, request: &Request) -> u64 {
     let options = with_vram(1, options);
     let engine = Engine::load(
         Model::locate(folder.to_str().unwrap(), &options).unwrap(),
@@ -104,4 +116,19 @@ fn assert_same_answer(found: &Report, expected: &Report) {
     for (found, expected) in found.logprobs.iter().zip(&expected.logprobs) {
         assert!((found - expected).abs() < 0.01, "{found} against {expected}");
     }
+}
+
+fn together(engine: &mut Engine, requests: &[Request]) -> Vec<Report> {
+    let submit = |request| engine.submit(request, engine.model.encode_text(request).unwrap()).unwrap();
+    let ids = Vec::from_iter(requests.iter().map(submit));
+    let mut reports = std::collections::HashMap::new();
+    while engine.scheduler.count() > 0 {
+        let mut listener = |id, update: Update| {
+            if let Update::Finished(report) = update {
+                reports.insert(id, *report.unwrap());
+            }
+        };
+        engine.step(&mut listener).unwrap();
+    }
+    ids.iter().map(|id| reports.remove(id).unwrap()).collect()
 }

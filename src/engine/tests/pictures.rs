@@ -12,7 +12,7 @@ fn showing(name: &str) -> Message {
 }
 
 fn asking(messages: &[Message]) -> Request {
-    Request { prompt: crate::engine::Prompt::Chat(messages.to_vec()), ..request(&fixture(SEEING), 5, 12) }
+    Request { prompt: Prompt::Chat(messages.to_vec()), ..request(&fixture(SEEING), 5, 12) }
 }
 
 #[test]
@@ -57,9 +57,9 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
         let mut reports = [None, None];
         (0..5).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
         submit(&mut engine, &picture).unwrap();
-        while engine.jobs.count() > 0 {
-            let mut listener = |id, update: crate::engine::Update| {
-                if let crate::engine::Update::Finished(report) = update {
+        while engine.scheduler.count() > 0 {
+            let mut listener = |id, update: Update| {
+                if let Update::Finished(report) = update {
                     reports[usize::from(id != running)] = Some(*report.unwrap());
                 }
             };
@@ -67,7 +67,7 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
         }
         let [interrupted, seen] = reports.map(Option::unwrap);
         assert_same_answer(&interrupted, &before);
-        assert!(seen.peak_vram_bytes <= budget && !engine.executor.plan().unwrap().streams());
+        assert!(seen.peak_vram_bytes <= budget && !engine.runtime().plan().unwrap().streams());
         answers.push(seen);
     }
     answers.iter().for_each(|answer| assert_same_answer(answer, &answers[2]));

@@ -1,7 +1,7 @@
 //! Placement never changes the numbers.
 
 use super::*;
-use crate::{executor::PageCache, size::KIB, stream::uploads};
+use crate::{plan::PageCache, size::KIB};
 
 fn every_placement_gives_the_same_bits(name: &str) {
     let gpu = open_gpu();
@@ -26,7 +26,7 @@ fn every_placement_gives_the_same_bits(name: &str) {
     assert!(mixed > 0, "some budget uses all three tiers");
 
     let mut settings = vec![auto, resident.clone()];
-    for upload in uploads(&gpu) {
+    for upload in gpu.uploads() {
         let stream = Options { upload: Some(upload), ..from_disk() };
         let batches = Options { layers_per_batch: Some(1), ..stream.clone() };
         settings.extend([
@@ -88,7 +88,7 @@ fn a_long_prompt_takes_one_pass_if_it_fits_and_spills_its_cache_if_it_must() {
         let mut engine = load(&gpu, &folder, &with_vram(least, &from_disk()));
         let tight = engine.generate(&request, |_| {}).unwrap();
         assert_eq!(tight.passes, 300u64.div_ceil(32) + 7);
-        assert!(engine.executor.plan().unwrap().host_cache_bytes > 0, "{name} keeps some cache on the host");
+        assert!(engine.runtime().plan().unwrap().host_cache_bytes > 0, "{name} keeps some cache on the host");
         assert_same_answer(&tight, &expected);
         drop(engine);
 
@@ -136,10 +136,12 @@ fn a_cache_across_several_buffers_gives_the_same_answer() {
     let tight = with_vram(minimum(&gpu, &folder, &from_disk(), &request), &from_disk());
     for options in [undrafted(), tight] {
         let mut engine = load(&gpu, &folder, &options);
-        engine.executor.planner.budget.max_binding_bytes = 36 * KIB;
+        let mut planner = engine.runtime().planner.clone();
+        planner.machine.max_binding_bytes = 36 * KIB;
+        gpu.ledger().set_budget(u64::MAX);
+        engine.scheduler.runtime = crate::runtime::Runtime::new(&gpu, Default::default(), planner).unwrap();
         let report = engine.generate(&request, |_| {}).unwrap();
-        let (extent, _) = engine.executor.plan().unwrap().stores[0].unwrap();
-        assert!(extent.bytes() > 36 * KIB);
+        assert!(engine.runtime().store().segments(0).len() > 1);
         assert_same_answer(&report, &expected);
     }
 }

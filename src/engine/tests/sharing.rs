@@ -1,27 +1,7 @@
 //! Requests that share passes and prefixes get the answers that they would get alone.
 
-use std::collections::HashMap;
-
 use super::*;
-use crate::{
-    engine::{Prompt, Update},
-    text::Message,
-};
-
-fn together(engine: &mut Engine, requests: &[Request]) -> Vec<Report> {
-    let submit = |request| engine.submit(request, engine.model.encode_text(request).unwrap()).unwrap();
-    let ids = Vec::from_iter(requests.iter().map(submit));
-    let mut reports = HashMap::new();
-    while engine.jobs.count() > 0 {
-        let mut listener = |id, update: Update| {
-            if let Update::Finished(report) = update {
-                reports.insert(id, *report.unwrap());
-            }
-        };
-        engine.step(&mut listener).unwrap();
-    }
-    ids.iter().map(|id| reports.remove(id).unwrap()).collect()
-}
+use crate::text::Message;
 
 /// Twelve of different lengths, which start with the same 40 tokens; every third is sampled.
 fn variations(folder: &Path) -> Vec<Request> {
@@ -58,14 +38,14 @@ fn an_answer_does_not_depend_on_its_batch() {
                 alone,
                 "{name} {options:?}"
             );
-            let passes = engine.executor.commands.trace.counts().passes;
+            let passes = engine.runtime().counts().passes;
             assert!(passes <= most_passes, "{name}: {passes} passes");
             assert!(
                 options.vram_bytes.is_some()
                     || reports[1..].iter().all(|report| report.reused_prompt_tokens >= 39),
                 "{name}"
             );
-            assert_eq!(engine.executor.sequences.units_after(&[]), (0, 0), "every page is free again");
+            assert!(engine.runtime().kv.ends().iter().all(|&end| end == 0), "every page is free again");
         }
     }
 }
@@ -105,7 +85,7 @@ fn a_cancelled_request_frees_its_place() {
     let endless = Request { max_tokens: None, ..requests[0].clone() };
     let left = engine.submit(&endless, engine.model.encode_text(&endless).unwrap()).unwrap();
     engine.step(&mut |_, _| {}).unwrap();
-    engine.cancel(left);
+    engine.scheduler.cancel(left);
     assert_eq!(together(&mut engine, &requests[1..2])[0].token_ids, alone.token_ids);
 }
 

@@ -15,8 +15,7 @@ use tokenizers::{
 
 pub use config::TokenizerConfig;
 
-use crate::error::Result;
-use crate::small_file;
+use crate::{error::Result, small_file};
 
 /// Also completes `config` with the tokens that the tokenizer's Python class names in its code.
 pub fn load(folder: &Path, config: &mut TokenizerConfig) -> Result<Tokenizer> {

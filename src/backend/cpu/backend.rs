@@ -1,0 +1,195 @@
+//! The CPU behind the seam. Its work is done when each call returns.
+
+use std::{ops::Range, sync::Arc, time::Instant};
+
+use super::{
+    memory::{self, view_mut, view_range},
+    scalar,
+};
+use crate::{
+    backend::{
+        buffer::{Buffer, Place},
+        host_block::HostBlock,
+        info::{Api, DeviceInfo, Upload},
+        kernel::Kernel,
+        ledger::{Claim, Ledger},
+        memory::DeviceMemory,
+        remembered::Remembered,
+        seam::{Backend, Device, Read, Staging, Submission, Traits},
+        window::Window,
+    },
+    error::Result,
+    size::GIB,
+    trace::{Activity, Monitor},
+};
+
+pub struct CpuDevice {
+    info: DeviceInfo,
+    ledger: Ledger,
+}
+
+impl CpuDevice {
+    /// Runs each kernel in its plainest form, in double precision. It is slow, and is what every fast
+    /// kernel is proved against.
+    pub fn scalar() -> Arc<dyn Device> {
+        let info = DeviceInfo { name: "scalar reference".into(), backend: Api::Cpu, software: false };
+        Arc::new(Self { info, ledger: Ledger::new(None) })
+    }
+}
+
+impl Device for CpuDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn driver(&self) -> String {
+        "scalar".into()
+    }
+
+    fn traits(&self) -> Traits {
+        Traits {
+            shares_host_memory: true,
+            is_cpu: true,
+            routes_experts: true,
+            max_binding_bytes: GIB,
+            backend_bytes: 0,
+        }
+    }
+
+    fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    fn memory(&self) -> Option<DeviceMemory> {
+        None
+    }
+
+    fn uploads(&self) -> Vec<Upload> {
+        vec![Upload::Mapped]
+    }
+
+    fn remembered(&self, _: &str) -> Option<Remembered> {
+        None
+    }
+
+    fn warm_up_count(&self) -> u64 {
+        self.ledger.allocations()
+    }
+
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn backend(self: Arc<Self>, monitor: Monitor) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(CpuBackend { device: self, monitor }))
+    }
+}
+
+/// Kernels read it where the readers put it.
+struct CpuStaging(Buffer);
+
+impl Staging for CpuStaging {
+    fn buffer(&self) -> &Buffer {
+        &self.0
+    }
+
+    fn open(&self, _: u64) -> Result<Window> {
+        Ok(memory::window(&self.0))
+    }
+
+    fn close(&self) {}
+}
+
+struct CpuBackend {
+    device: Arc<CpuDevice>,
+    monitor: Monitor,
+}
+
+impl Backend for CpuBackend {
+    fn monitor(&self) -> &Monitor {
+        &self.monitor
+    }
+
+    fn allocate(&self, label: &str, bytes: u64, place: Place) -> Result<Buffer> {
+        let ledger = &self.device.ledger;
+        let bytes = Buffer::padded(bytes);
+        let charge = (place == Place::Device).then(|| ledger.charge_device(label, bytes)).transpose()?;
+        ledger.next_buffer_id();
+        memory::allocate(bytes, charge)
+    }
+
+    fn window(&self, buffer: &Buffer) -> Option<Window> {
+        Some(memory::window(buffer))
+    }
+
+    fn staging(&self, upload: Upload, bytes: u64) -> Result<Option<Box<dyn Staging>>> {
+        if upload != Upload::Mapped {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(CpuStaging(self.allocate("staging", bytes, Place::Device)?))))
+    }
+
+    fn pin(&self, _: &HostBlock, _: Claim) -> Option<Buffer> {
+        None
+    }
+
+    fn resize_transfers(&mut self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn write(&mut self, target: &Buffer, offset: u64, bytes: &[u8]) -> Result<()> {
+        view_mut(target)[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn copy(&mut self, source: &Buffer, range: Range<u64>, target: &Buffer, offset: u64) {
+        let bytes = view_range::<u8>(source, range);
+        view_mut(target)[offset as usize..][..bytes.len()].copy_from_slice(&bytes);
+    }
+
+    fn upload(&mut self, source: &Buffer, range: Range<u64>, target: &Buffer, offset: u64) -> Result<()> {
+        self.copy(source, range, target, offset);
+        Ok(())
+    }
+
+    fn run(&mut self, kernel: Kernel) -> Result<()> {
+        self.monitor.check_interrupt()?;
+        let start = Instant::now();
+        scalar::run(&kernel);
+        self.monitor.trace.record(Activity::Compute, start, start.elapsed());
+        Ok(())
+    }
+
+    fn run_peak(&mut self, _: &Buffer) -> Result<u64> {
+        const STEPS: u64 = 1 << 20;
+        std::hint::black_box((0..STEPS).fold(0.0f64, |sum, _| sum * std::hint::black_box(0.5) + 1.0));
+        Ok(STEPS)
+    }
+
+    fn read(&mut self, reads: &mut [Read]) -> Result<()> {
+        for Read { source, offset, target } in reads {
+            target.copy_from_slice(&view_range(source, *offset..*offset + target.len() as u64));
+        }
+        Ok(())
+    }
+
+    fn submit(&mut self) -> Result<Submission> {
+        Ok(Submission::default())
+    }
+
+    fn is_done(&self, _: Submission) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&mut self, _: Submission) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn release_buffers(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! How users name and see a device.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// A graphics interface through which a card can be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Api {
+    /// Vulkan, on Linux and Windows.
+    Vulkan,
+    /// Metal, on macOS.
+    Metal,
+    /// Direct3D 12, on Windows.
+    Dx12,
+    /// OpenGL, the slowest.
+    Gl,
+    /// No graphics interface: the processor's own instructions.
+    #[value(skip)]
+    Cpu,
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Vulkan => "vulkan",
+            Self::Metal => "metal",
+            Self::Dx12 => "dx12",
+            Self::Gl => "gl",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// Which card to use; the default is the best one.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceChoice {
+    /// An index from `sluice devices`, or part of a name.
+    pub device: Option<String>,
+    pub backend: Option<Api>,
+}
+
+/// The adapter that does the work.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The driver's name for it.
+    pub name: String,
+    /// The interface in use.
+    pub backend: Api,
+    /// Whether it is a CPU imitating a GPU.
+    pub software: bool,
+}
+
+impl DeviceInfo {
+    /// Whether the host's own cores do its work.
+    pub(crate) fn runs_on_cpu(&self) -> bool {
+        self.software || self.backend == Api::Cpu
+    }
+}
+
+/// How weights cross from the host to the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Upload {
+    /// Through a ring of staging buffers, which works everywhere.
+    Ring,
+    /// The host writes where kernels read, while they run: for resizable BAR and unified memory.
+    Mapped,
+    /// The GPU copies straight from host memory, the RAM tier's included (Vulkan).
+    Imported,
+}
+
+impl Upload {
+    pub(crate) fn name(self) -> &'static str {
+        ["ring", "mapped", "imported"][self as usize]
+    }
+}

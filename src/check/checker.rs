@@ -1,0 +1,164 @@
+//! The list of cases that prove a device.
+
+use serde::Serialize;
+
+use super::{
+    attention::AttentionCase,
+    case::{Case, Harness},
+    products::{DeviceMatrix, ProductCase},
+    recurrent, rowwise,
+    weights::random_matrix,
+};
+use crate::{
+    backend::{
+        gpu::{
+            GpuDevice,
+            kernels::{choices::all_candidates, method::Method},
+        },
+        kernel::Mix,
+        tables::CacheType,
+    },
+    error::{Error, Result},
+    program::{AttentionShape, Combine, DeltaShape, Pairing},
+    quant::Format,
+    size::KIB,
+    weights::Trial,
+};
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub name: String,
+    pub passed: bool,
+    /// The largest error, as a share of what is allowed.
+    pub error: Option<f64>,
+    pub fault: Option<String>,
+}
+
+/// Collects findings, and goes on after any failure but an interrupt.
+pub struct Checker<'a> {
+    pub harness: &'a mut Harness,
+    pub findings: Vec<Finding>,
+    pub on_finding: &'a mut dyn FnMut(&Finding),
+}
+
+impl Checker<'_> {
+    pub fn note(&mut self, name: String, outcome: Result<f64>) -> Result<()> {
+        let finding = match outcome {
+            Err(error @ Error::Interrupted) => return Err(error),
+            Err(error) => Finding { name, passed: false, error: None, fault: Some(error.to_string()) },
+            Ok(error) => Finding { name, passed: error <= 1.0, error: Some(error), fault: None },
+        };
+        (self.on_finding)(&finding);
+        self.findings.push(finding);
+        Ok(())
+    }
+
+    fn case(&mut self, make: impl FnOnce(&mut Harness) -> Result<Case>) -> Result<()> {
+        let case = make(self.harness)?;
+        let outcome = case.verify(self.harness);
+        self.note(case.method.map_or(case.name.clone(), |method| format!("{} {method}", case.name)), outcome)
+    }
+
+    /// Rows are whole loads or, if `awkward`, odd.
+    pub fn products(&mut self, format: Format, awkward: bool, methods: &[Method]) -> Result<()> {
+        // The tile starts inside a block, a nested block and, if it can, a byte.
+        let (cols, block_size) = if awkward { (331, 128) } else { (1184, 64) };
+        let matrix =
+            DeviceMatrix::new(self.harness, random_matrix(format, 163, cols, block_size), 5..160, 1)?;
+        self.case(|harness| matrix.dequantized(harness))?;
+        for (turn, &method) in methods.iter().enumerate() {
+            let combine = [Combine::Replace, Combine::Add, Combine::Gate][turn % 3];
+            let tokens = (method.block().1 + 3).min(2 * method.block().1 - 1);
+            let plain = ProductCase { combine, ..ProductCase::plain(tokens, Some(method)) };
+            self.case(|harness| matrix.product(harness, ProductCase { biased: turn % 2 == 1, ..plain }))?;
+            if method.is_half() {
+                let case = matrix.product(self.harness, ProductCase { has_outliers: true, ..plain })?;
+                self.case(|_| Ok(Case { name: format!("{} with outliers,", case.name), ..case }))?;
+            }
+            if tokens == 1 && turn == 0 {
+                self.case(|harness| matrix.routed(harness, Some(method)))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn other_kernels(&mut self) -> Result<()> {
+        for (groups, width, stride, combine) in
+            [(1, 577, 577, Combine::Replace), (1, 5120, 5120, Combine::Add), (5, 24, 48, Combine::Gate)]
+        {
+            self.case(|harness| rowwise::norm(harness, 3, groups, width, stride, combine))?;
+        }
+        for (pairs, pairing) in [(18, Pairing::Halves), (5, Pairing::Halves), (9, Pairing::Adjacent)] {
+            self.case(|harness| rowwise::rotary(harness, 3, 5, 36, pairs, pairing))?;
+        }
+        for (width, is_exact) in [(77, true), (1152, false)] {
+            self.case(|harness| rowwise::layer_norm(harness, 3, width))?;
+            self.case(|harness| rowwise::gelu(harness, 3, width, is_exact))?;
+        }
+        for mix in [Mix::Gather, Mix::Scatter, Mix::Gated, Mix::Sum { chosen: 3 }] {
+            self.case(|harness| rowwise::mix_rows(harness, mix, 3, 77))?;
+        }
+        for (experts, chosen, renormalize) in [(3, 3, false), (130, 8, true), (512, 10, false)] {
+            self.case(|harness| rowwise::route(harness, 5, experts, chosen, renormalize))?;
+        }
+        for width in [3, 49_153] {
+            self.case(|harness| rowwise::logit_summary(harness, 2, width))?;
+        }
+        attention_cases().iter().try_for_each(|case| self.case(|harness| case.build(harness)))?;
+        for (key_heads, key_width, value_heads, value_width, taps) in [(1, 4, 1, 4, 2), (2, 128, 6, 72, 4)] {
+            let shape = DeltaShape { key_heads, key_width, value_heads, value_width, taps };
+            self.case(|harness| recurrent::delta_net(harness, shape, &[1, 19, 2], true))?;
+        }
+        Ok(())
+    }
+
+    /// With `all`, also the methods that tuning could choose. Odd widths, being rare, get only those in use.
+    pub fn everything(&mut self, all: bool) -> Result<()> {
+        let device = self.harness.device.clone();
+        if let Some(device) = GpuDevice::of(&*device) {
+            for format in Format::ALL {
+                let in_use = device.tuning().methods(format);
+                self.products(
+                    format,
+                    false,
+                    &if all { all_candidates(&device.gpu.capabilities, format) } else { in_use.clone() },
+                )?;
+                self.products(format, true, &in_use)?;
+            }
+        }
+        self.other_kernels()?;
+        self.uploads()
+    }
+
+    fn uploads(&mut self) -> Result<()> {
+        let buckets = Trial::noise(1300 * KIB, 11);
+        for upload in self.harness.device.uploads() {
+            let backend = &mut *self.harness.backend;
+            let outcome =
+                Trial::new(backend, upload, &buckets, 3).and_then(|mut trial| trial.verify(backend));
+            self.note(format!("upload {}", upload.name()), outcome.map(|()| 0.0))?;
+        }
+        Ok(())
+    }
+}
+
+fn attention_cases() -> Vec<AttentionCase> {
+    let case = |heads, kv_heads, head_width, window, runs: &[(u32, u32)]| {
+        AttentionCase::new(AttentionShape { heads, kv_heads, head_width, window }, runs)
+    };
+    vec![
+        case(3, 3, 4, None, &[(0, 1)]),
+        case(9, 3, 64, None, &[(0, 70)]),
+        case(8, 1, 128, None, &[(1100, 1)]),
+        case(22, 2, 100, Some(37), &[(130, 9), (0, 3), (300, 1)]),
+        AttentionCase { gated: true, segments: 3, ..case(12, 2, 256, None, &[(70, 1), (333, 1)]) },
+        AttentionCase { tree: true, ..case(6, 2, 32, None, &[(41, 100)]) },
+        AttentionCase {
+            cache_type: CacheType::Q8,
+            segments: 2,
+            ..case(6, 2, 100, Some(150), &[(400, 5), (9, 1)])
+        },
+        // Far enough to need several dispatches, and to show a driver's cap on loops.
+        case(1, 1, 8, None, &[(20_000, 33)]),
+    ]
+}

@@ -1,0 +1,103 @@
+//! Opens a model on a device.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{drafter::DraftPlan, identity::Identity, model::Model, options::Options};
+use crate::{
+    backend::{self, Device, DeviceInfo},
+    error::Result,
+    runtime::{PassSize, Runtime},
+    scheduler::{Policy, Scheduler},
+    trace::{Monitor, Trace},
+    tune::tune_if_new,
+    vision::Vision,
+};
+
+pub const DEFAULT_PARALLEL: usize = 64;
+
+/// A model, ready to run on one device. Its plan, pipelines and buffers serve every request.
+pub struct Engine {
+    pub(crate) model: Arc<Model>,
+    pub(crate) scheduler: Scheduler,
+    pub(crate) load_seconds: f64,
+    pub(super) submitted: u64,
+}
+
+impl Engine {
+    /// Opens a folder or a Hugging Face id, downloading what is missing.
+    ///
+    /// This reads only headers. The first request loads the weights while it computes.
+    pub fn open(model: &str, options: &Options) -> Result<Self> {
+        let start = Instant::now();
+        let model = Model::locate(model, options)?;
+        let mut engine = Self::load(model, &backend::open(&options.device_choice())?, options, start)?;
+        engine.prepare(1, 1)?;
+        Ok(engine)
+    }
+
+    /// Plans and allocates nothing yet.
+    pub(crate) fn load(
+        mut model: Model,
+        device: &Arc<dyn Device>,
+        options: &Options,
+        start: Instant,
+    ) -> Result<Self> {
+        // An earlier engine on this device may have left its own.
+        device.ledger().set_budget(u64::MAX);
+        let tensors = model.download()?;
+        let mut planner = model.planner(&tensors, &**device, options)?;
+        let budget = planner.machine.vram_bytes;
+        let draft_plan = DraftPlan::new(&model, &tensors, &mut planner, options, true)?;
+        let matrices = planner.weights.matrices.iter().chain(&planner.weights.experts);
+        tune_if_new(&**device, matrices, budget, &options.interrupt)?;
+        let speculation = draft_plan.start(&planner, device, options)?;
+        model.identity = Identity::of(&tensors);
+        model.vision =
+            Vision::find(model.repository.folder(), &model.config, &tensors, &planner, options.max_pixels)?
+                .map(Arc::new);
+        let trace = Arc::new(if options.timeline { Trace::with_timeline() } else { Trace::default() });
+        let runtime = Runtime::new(device, Monitor { trace, interrupt: options.interrupt.clone() }, planner)?;
+        device.ledger().set_budget(budget);
+        let policy = Policy {
+            most_running: options.parallel.unwrap_or(DEFAULT_PARALLEL),
+            keeps_prefixes: options.reuse_prefixes,
+            paces_prefill: options.paces_prefill,
+            least_tokens: options.context.unwrap_or(0),
+        };
+        Ok(Self {
+            scheduler: Scheduler::new(runtime, policy, speculation, model.vision.clone()),
+            model: Arc::new(model),
+            load_seconds: start.elapsed().as_secs_f64(),
+            submitted: 0,
+        })
+    }
+
+    /// Plans for a prompt and the start of its answer, so that a budget too small fails at once.
+    pub(crate) fn prepare(&mut self, prompt_tokens: usize, max_tokens: usize) -> Result<()> {
+        let start = Instant::now();
+        let Scheduler { runtime, policy, .. } = &mut self.scheduler;
+        let is_first = runtime.plan().is_none();
+        let sequence = runtime.kv.open(&[], self.model.tokens_to_expect(prompt_tokens, max_tokens));
+        let reserved = runtime.reserve(&[], PassSize::new(prompt_tokens, 1), policy.retention()).map(drop);
+        runtime.kv.close(sequence);
+        if is_first {
+            self.load_seconds += start.elapsed().as_secs_f64();
+        }
+        reserved
+    }
+
+    /// The adapter that does the work.
+    pub fn device(&self) -> &DeviceInfo {
+        self.runtime().device.info()
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.scheduler.runtime
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Engine").field("device", self.device()).finish_non_exhaustive()
+    }
+}

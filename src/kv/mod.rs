@@ -1,0 +1,14 @@
+//! The KV cache and the recurrent states: whose each unit is, and the memory that holds it.
+
+mod allocator;
+mod cache;
+mod prefixes;
+mod sequence;
+mod store;
+#[cfg(test)]
+mod tests;
+
+pub use cache::{Growth, KvCache};
+pub use prefixes::common_length;
+pub use sequence::{Sequence, SequenceId};
+pub use store::KvStore;

@@ -1,0 +1,237 @@
+//! The runtime's memory: made to a plan, reused by every pass, and remade when the plan changes.
+
+use std::sync::Arc;
+
+use super::{directory::Directory, forward::Forward, ops::Executor, pressure::Pressure};
+use crate::{
+    backend::{Backend, Buffer, Device, Place, Upload},
+    checkpoint::FileReader,
+    error::Result,
+    kv::{KvCache, KvStore},
+    plan::{Partition, Plan, Planner, Scratch},
+    trace::{Counts, Monitor},
+    weights::{StreamOptions, Tiers, choose_upload, pinning_pays},
+};
+
+/// Everything that a plan asks for, but the cache.
+pub(super) struct Loaded {
+    pub plan: Plan,
+    tiers: Tiers,
+    vectors: Buffer,
+    scratch: Scratch<Buffer>,
+    directory: Option<Directory>,
+}
+
+#[derive(Default)]
+pub(super) enum Memory {
+    #[default]
+    Empty,
+    /// A plan could not be carried out. What was read of the weights stays for the next.
+    Unplanned(Box<Tiers>),
+    Loaded(Box<Loaded>),
+}
+
+pub struct Runtime {
+    pub planner: Planner,
+    pub kv: KvCache,
+    pub device: Arc<dyn Device>,
+    pub(super) memory: Memory,
+    pub(super) store: KvStore,
+    pub(super) pressure: Pressure,
+    backend: Box<dyn Backend>,
+    files: FileReader,
+    /// The user's, or else the probe's once anything has streamed.
+    upload: Option<Upload>,
+}
+
+impl Runtime {
+    /// It takes no memory but the back end's own until it has a plan.
+    pub fn new(device: &Arc<dyn Device>, monitor: Monitor, planner: Planner) -> Result<Self> {
+        Ok(Self {
+            kv: KvCache::new(planner.cache.clone()),
+            store: KvStore::new(planner.cache.clone(), planner.machine.max_binding_bytes),
+            upload: planner.settings.upload,
+            planner,
+            device: device.clone(),
+            memory: Memory::Empty,
+            pressure: Pressure::default(),
+            backend: device.clone().backend(monitor)?,
+            files: FileReader::default(),
+        })
+    }
+
+    pub fn monitor(&self) -> &Monitor {
+        self.backend.monitor()
+    }
+
+    /// The totals of the work that has finished.
+    pub fn counts(&self) -> Counts {
+        self.monitor().trace.counts()
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        match &self.memory {
+            Memory::Loaded(loaded) => Some(&loaded.plan),
+            _ => None,
+        }
+    }
+
+    fn tiers(&self) -> Option<&Tiers> {
+        match &self.memory {
+            Memory::Empty => None,
+            Memory::Unplanned(tiers) => Some(tiers),
+            Memory::Loaded(loaded) => Some(&loaded.tiers),
+        }
+    }
+
+    pub(super) fn partition(&self) -> Option<Partition> {
+        self.tiers().map(Tiers::partition)
+    }
+
+    pub fn upload(&self) -> Upload {
+        self.tiers().and_then(Tiers::upload).or(self.upload).unwrap_or_else(|| self.device.uploads()[0])
+    }
+
+    /// Does what a driver's pressure does.
+    #[cfg(test)]
+    pub fn set_budget(&mut self, vram_bytes: u64) {
+        self.planner.machine.vram_bytes = vram_bytes;
+        self.pressure.wants_new_plan = true;
+    }
+
+    #[cfg(test)]
+    pub fn store(&self) -> &KvStore {
+        &self.store
+    }
+
+    /// `None` without a plan.
+    pub(super) fn forward(&mut self) -> Result<Option<Forward<'_>>> {
+        let Memory::Loaded(loaded) = &mut self.memory else { return Ok(None) };
+        let Loaded { plan, tiers, vectors, scratch, directory } = &mut **loaded;
+        self.store.relocate(&mut *self.backend, &self.kv.compact(&plan.units))?;
+        let executor = Executor {
+            backend: &mut *self.backend,
+            tiers,
+            directory: directory.as_mut(),
+            planner: &self.planner,
+            plan,
+            scratch,
+            vectors,
+        };
+        Ok(Some(Forward { executor, store: &self.store, files: &mut self.files, kv: &mut self.kv }))
+    }
+
+    /// Takes on a plan that has room for all that the cache holds.
+    pub fn load(&mut self, plan: Plan) -> Result<Forward<'_>> {
+        self.adopt(plan)?;
+        Ok(self.forward()?.expect("it has just taken on a plan"))
+    }
+
+    /// Frees before it allocates, so that the change stays within the budget too.
+    pub(super) fn adopt(&mut self, plan: Plan) -> Result<()> {
+        self.backend.release_buffers()?;
+        let host_cache_bytes = self.plan().map_or(0, |plan| plan.host_cache_bytes);
+        let (tiers, vectors) = match std::mem::take(&mut self.memory) {
+            Memory::Empty => (None, None),
+            Memory::Unplanned(tiers) => (Some(*tiers), None),
+            Memory::Loaded(loaded) => (Some(loaded.tiers), Some(loaded.vectors)),
+        };
+        let mut tiers = match tiers.filter(|tiers| tiers.partition().is(&plan.partition())) {
+            Some(tiers) => tiers,
+            None => Tiers::new(&*self.backend, &plan, self.planner.settings.read_limit)?,
+        };
+        let freed = self.free_for(&plan, &mut tiers, plan.host_cache_bytes > host_cache_bytes);
+        match freed.and_then(|()| self.allocate_for(&plan, &mut tiers, vectors)) {
+            Ok((vectors, scratch, directory)) => {
+                self.memory = Memory::Loaded(Box::new(Loaded { plan, tiers, vectors, scratch, directory }));
+                Ok(())
+            }
+            Err(error) => {
+                self.memory = Memory::Unplanned(Box::new(tiers));
+                Err(error)
+            }
+        }
+    }
+
+    fn free_for(&mut self, plan: &Plan, tiers: &mut Tiers, spills_more: bool) -> Result<()> {
+        let backend = &mut *self.backend;
+        tiers.shrink_to(backend, plan)?;
+        if spills_more {
+            tiers.unpin(backend)?;
+        }
+        self.store.relocate(backend, &self.kv.compact(&plan.units))?;
+        self.store.shrink_to(backend, plan, &self.kv.ends())?;
+        backend.release_buffers()?;
+        backend.resize_transfers(plan.transfer_bytes)
+    }
+
+    fn allocate_for(
+        &mut self,
+        plan: &Plan,
+        tiers: &mut Tiers,
+        vectors: Option<Buffer>,
+    ) -> Result<(Buffer, Scratch<Buffer>, Option<Directory>)> {
+        let backend = &mut *self.backend;
+        let Planner { program, weights, cache, settings, machine } = &self.planner;
+        if let (None, Some(layout)) = (self.upload, plan.streamed_layout()) {
+            // The probe works in the memory of the scratch and the transit buffers.
+            tiers.free_transit(backend)?;
+            self.upload = Some(choose_upload(&*self.device, backend, layout)?);
+        }
+        let vectors = match vectors {
+            Some(vectors) => vectors,
+            None => {
+                let vectors = backend.allocate("norms and biases", weights.vector_bytes(), Place::Device)?;
+                backend.write(&vectors, 0, bytemuck::cast_slice(&weights.read_vectors(&mut self.files)?))?;
+                vectors
+            }
+        };
+        let scratch = Scratch::sizes(program, cache, plan.capacity)
+            .allocate(|bytes| backend.allocate("activations", bytes, Place::Device))?;
+        let directory =
+            (plan.directory_bytes > 0).then(|| Directory::new(backend, plan.directory_bytes)).transpose()?;
+        self.store.grow_to(backend, plan, &self.kv.ends())?;
+
+        let (fill_caching, disk_caching) = settings.page_cache.caching(plan.layouts(), plan.spare_host_bytes);
+        let upload = self.upload.unwrap_or_else(|| self.device.uploads()[0]);
+        let options = StreamOptions {
+            upload,
+            may_fall_back: settings.upload.is_none(),
+            pins_tier: upload == Upload::Imported && pinning_pays(&*self.device, backend, &plan.dense)?,
+            least_transit_bytes: 0,
+            prefetch: !settings.no_prefetch,
+            fill_caching,
+            disk_caching,
+        };
+        tiers.grow(backend, options, machine.max_binding_bytes)?;
+        Ok((vectors, scratch, directory))
+    }
+
+    /// A runtime for another program, for which this one makes so much room inside its budget. It must be
+    /// dropped before the next reservation here, which takes the memory back.
+    pub fn make_room_for(&mut self, planner: Planner, vram_bytes: u64) -> Result<Self> {
+        let smaller = self.planner.with_vram(self.planner.machine.vram_bytes.saturating_sub(vram_bytes));
+        let own = self.plan().map(|plan| (plan.vram_bytes, plan.demand.clone()));
+        if own.as_ref().is_none_or(|own| own.0 > smaller.machine.vram_bytes) {
+            // Its passes may be smaller, but its cache must be as large.
+            let keeps_cache = |plan: &Plan| self.plan().is_some_and(|own| plan.units == own.units);
+            match own.and_then(|own| smaller.plan(&own.1, self.partition().as_ref()).ok()).filter(keeps_cache)
+            {
+                Some(shrunk) => self.adopt(shrunk)?,
+                None => self.unload()?,
+            }
+            self.pressure.wants_new_plan = true;
+        }
+        let mut guest = Self::new(&self.device, self.monitor().clone(), planner)?;
+        guest.upload = self.upload;
+        Ok(guest)
+    }
+
+    /// The cache waits on the host, and the weights are read again.
+    fn unload(&mut self) -> Result<()> {
+        self.backend.release_buffers()?;
+        self.memory = Memory::Empty;
+        self.store.move_to_host(&mut *self.backend, &self.kv.ends())?;
+        self.backend.resize_transfers(0)
+    }
+}

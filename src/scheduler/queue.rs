@@ -1,0 +1,124 @@
+//! The requests that wait and those that run.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::{
+    job::{Job, Running},
+    prefill::PrefillBudget,
+};
+use crate::{
+    draft::{RequestId, Speculation},
+    runtime::{Retention, Runtime},
+    vision::Vision,
+};
+
+/// A request's first plan has room for so much of the answer.
+const EXPECTED_ANSWER_TOKENS: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct Policy {
+    pub most_running: usize,
+    /// Prefixes stay cached after their requests, and not just while others wait.
+    pub keeps_prefixes: bool,
+    /// Prefill is shared out so that the other answers keep their pace. That costs some throughput.
+    pub paces_prefill: bool,
+    /// The cache always has room for so many tokens.
+    pub least_tokens: u32,
+}
+
+impl Policy {
+    pub fn retention(&self) -> Retention {
+        Retention { least_tokens: self.least_tokens, fills_spare_memory: self.keeps_prefixes }
+    }
+
+    /// The tokens to reserve for a prompt and the start of its answer.
+    pub fn expected_length(prompt_tokens: usize, max_tokens: usize) -> u32 {
+        (prompt_tokens + max_tokens.min(EXPECTED_ANSWER_TOKENS)) as u32
+    }
+}
+
+pub struct Scheduler {
+    pub runtime: Runtime,
+    pub policy: Policy,
+    pub speculation: Option<Speculation>,
+    pub(super) vision: Option<Arc<Vision>>,
+    pub(super) waiting: VecDeque<Job>,
+    /// The oldest first.
+    pub(super) running: Vec<Running>,
+    pub(super) prefill: PrefillBudget,
+    /// Something happened that may let a waiting job start.
+    pub(super) may_admit: bool,
+}
+
+impl Scheduler {
+    pub fn new(
+        runtime: Runtime,
+        policy: Policy,
+        speculation: Option<Speculation>,
+        vision: Option<Arc<Vision>>,
+    ) -> Self {
+        Self {
+            runtime,
+            policy,
+            speculation,
+            vision,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            prefill: PrefillBudget::default(),
+            may_admit: false,
+        }
+    }
+
+    pub fn contains(&self, id: RequestId) -> bool {
+        self.waiting.iter().chain(self.running.iter().map(|running| &running.job)).any(|job| job.id == id)
+    }
+
+    /// Those that run and those that wait.
+    pub fn count(&self) -> usize {
+        self.waiting.len() + self.running.len()
+    }
+
+    /// When the first pass of any running job began.
+    pub fn earliest_start(&self) -> Option<std::time::Instant> {
+        self.running.iter().filter_map(|running| Some(running.job.started?.0)).min()
+    }
+
+    pub fn submit(&mut self, job: Job) {
+        self.waiting.push_back(job);
+        self.may_admit = true;
+    }
+
+    /// Frees a job's place. Nothing more is heard of it.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.waiting.retain(|job| job.id != id);
+        self.may_admit = true;
+        if let Some(place) = self.running.iter().position(|running| running.job.id == id) {
+            self.retire(place, true);
+        }
+        self.tidy();
+    }
+
+    /// Takes a job out of the running. What it computed is cached for later ones if it `is_sound`.
+    pub(super) fn retire(&mut self, place: usize, is_sound: bool) -> Job {
+        let Running { job, sequence, computed, .. } = self.running.remove(place);
+        // Those that wait may start as it did, which is cached already, but hardly with its answer.
+        if is_sound && self.policy.keeps_prefixes && computed > 0 {
+            self.runtime.kv.close_and_keep(sequence, &job.tokens[..computed]);
+        } else {
+            self.runtime.kv.close(sequence);
+        }
+        if let Some(speculation) = &mut self.speculation {
+            speculation.drafter.forget(job.id);
+            speculation.most_nodes = usize::MAX;
+        }
+        self.may_admit = true;
+        self.tidy();
+        job
+    }
+
+    fn tidy(&mut self) {
+        if !self.policy.keeps_prefixes && self.count() == 0 {
+            self.runtime.kv.clear_prefixes();
+        }
+    }
+}
