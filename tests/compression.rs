@@ -188,7 +188,7 @@ fn eight_bits_stay_closer_to_the_original_than_four() {
 fn the_config_lists_what_is_left_alone_and_unused_tensors_are_kept() {
     let bench = Bench::new("qwen3_5-multimodal");
     bench.run(FOUR);
-    let mut expected = read_json(&fixture("../quantize-fixtures/nf4-config.json"));
+    let mut expected = read_json(&fixture("../quantize/nf4-config.json"));
     expected["llm_int8_skip_modules"] = json!(["lm_head", "model.visual", "mtp"]);
     assert_eq!(read_json(&bench.copy().join("config.json"))["quantization_config"], expected);
     let names = tensor_names(&bench.copy());

@@ -4,7 +4,7 @@ import argparse
 import inspect
 from collections.abc import Callable
 
-from . import clients, full_size, peers, speculation, streaming
+from . import clients, full_size, peers, release, speculation, streaming
 from .binary import Sluice
 
 COMMANDS: list[Callable[..., None]] = [
@@ -16,6 +16,10 @@ COMMANDS: list[Callable[..., None]] = [
     full_size.full_size,
     full_size.experts,
     clients.clients,
+    clients.drafting_clients,
+    clients.conversations,
+    clients.gaps,
+    release.beside,
     speculation.tokens_a_pass,
     speculation.slow_source,
     speculation.resident_cost,

@@ -101,7 +101,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(run=write_scripted_fixture)
 
-    command = commands.add_parser("pictures", help="write tests/data/pictures, which fixtures look at")
+    command = commands.add_parser(
+        "pictures", help="write tests/data/pictures, which fixtures look at"
+    )
     command.set_defaults(run=write_pictures)
 
     command = commands.add_parser("expected", help="write a model's greedy answers as JSON")

@@ -4,7 +4,7 @@ Drafts are verified, so a wrongly wired head shows only as poor acceptance, and 
 have none to lose. transformers drops `mtp.*`, so the head is assembled here from its layers.
 
 `mtp.json` holds the head's logits for two draft steps, and for the first again with the NF4 head
-in `mtp-fixtures/nf4`. Training repeats exactly on one machine; another CPU may round differently.
+in `tests/data/mtp/nf4`. Training repeats exactly on one machine; another CPU may round differently.
 """
 
 import copy

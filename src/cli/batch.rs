@@ -3,8 +3,8 @@
 use std::{path::PathBuf, time::Instant};
 
 use super::{
-    Outcome,
     flags::{AnswerFlags, ModelFlags},
+    outcome::Outcome,
     output::{self, Progress},
 };
 use crate::{

@@ -4,7 +4,11 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::{INTERRUPT, Outcome, flags::DeviceFlags, output};
+use super::{
+    flags::DeviceFlags,
+    outcome::{INTERRUPT, Outcome},
+    output,
+};
 use crate::{
     bench::Adapter,
     check::{Checker, Finding, case::Harness},

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Outcome, output};
+use super::{outcome::Outcome, output};
 use crate::{
     backend::gpu::{self, CardDescription},
     error::Error,

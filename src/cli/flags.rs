@@ -5,7 +5,7 @@ use std::{num::NonZeroU32, path::PathBuf};
 use clap::Args;
 use serde_json::{Map, Value};
 
-use super::{Failure, INTERRUPT, Outcome};
+use super::outcome::{Failure, INTERRUPT, Outcome};
 use crate::{
     backend::{
         Api, DeviceChoice, Upload,

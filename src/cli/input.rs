@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::INTERRUPT;
+use super::outcome::INTERRUPT;
 use crate::error::{Error, Result};
 
 /// Reads UTF-8 as Python's text mode would, so a file saved on Windows gives the same tokens. With

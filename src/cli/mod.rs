@@ -7,6 +7,7 @@ mod check;
 mod devices;
 mod flags;
 mod input;
+mod outcome;
 mod output;
 mod perplexity;
 mod plan;
@@ -16,16 +17,11 @@ mod run;
 mod serve;
 mod synthesize;
 
-use std::{
-    process::ExitCode,
-    sync::{
-        Arc, LazyLock,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::outcome::{Failure, INTERRUPTED, Outcome, catch_interrupts};
 use crate::error::Error;
 
 const EXAMPLES: &str = "\
@@ -86,33 +82,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
     RenderTemplate(render_template::Args),
-}
-
-/// Why a command ends without success.
-enum Failure {
-    Usage(String),
-    Error(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Error(error)
-    }
-}
-
-type Outcome<T = ()> = Result<T, Failure>;
-
-static INTERRUPT: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
-const INTERRUPTED: u8 = 130;
-
-/// From here on Ctrl-C ends the work in good order, and a second one ends the process.
-fn catch_interrupts() {
-    let handled = ctrlc::set_handler(|| {
-        if INTERRUPT.swap(true, Ordering::Relaxed) {
-            std::process::exit(INTERRUPTED.into());
-        }
-    });
-    handled.unwrap_or_else(|error| tracing::debug!("Ctrl-C keeps its handler: {error}"));
 }
 
 fn print_completions(shell: clap_complete::Shell) -> Outcome {

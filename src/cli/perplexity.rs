@@ -3,9 +3,9 @@
 use std::{path::PathBuf, time::Instant};
 
 use super::{
-    Failure, Outcome,
     flags::ModelFlags,
     input,
+    outcome::{Failure, Outcome},
     output::{self, Progress},
 };
 use crate::engine::{Draft, Engine, Model, Options};

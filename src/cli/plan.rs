@@ -2,7 +2,11 @@
 
 use serde::Serialize;
 
-use super::{INTERRUPT, Outcome, flags::ModelFlags, output};
+use super::{
+    flags::ModelFlags,
+    outcome::{INTERRUPT, Outcome},
+    output,
+};
 use crate::{
     backend::DeviceInfo,
     bench::forecast::{ASSUMED_DISK_RATE, Forecast, Pipe, forecast},

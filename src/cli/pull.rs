@@ -1,6 +1,6 @@
 //! `sluice pull`: downloads a model.
 
-use super::{Outcome, flags::HubFlags, output};
+use super::{flags::HubFlags, outcome::Outcome, output};
 use crate::checkpoint::{
     Tensors,
     hub::{HubOptions, Repository},

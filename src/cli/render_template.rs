@@ -5,7 +5,11 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Failure, Outcome, input, output};
+use super::{
+    input,
+    outcome::{Failure, Outcome},
+    output,
+};
 use crate::text::{Message, render_template};
 
 #[derive(clap::Args)]

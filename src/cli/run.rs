@@ -8,9 +8,9 @@ use std::{
 };
 
 use super::{
-    Failure, INTERRUPT, Outcome,
     flags::{AnswerFlags, ModelFlags},
     input,
+    outcome::{Failure, INTERRUPT, Outcome},
     output::{self, Progress},
 };
 use crate::{

@@ -9,8 +9,8 @@ use axum::http::HeaderValue;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::{
-    Failure, Outcome,
     flags::{AnswerFlags, ModelFlags},
+    outcome::{Failure, Outcome},
     output,
 };
 use crate::{

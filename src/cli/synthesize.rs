@@ -2,7 +2,10 @@
 
 use std::{path::PathBuf, time::Instant};
 
-use super::{INTERRUPT, Outcome, output};
+use super::{
+    outcome::{INTERRUPT, Outcome},
+    output,
+};
 use crate::{
     compress::{Synthetic, SyntheticFormat, Watcher},
     size::Size,

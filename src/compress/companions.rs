@@ -4,7 +4,7 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::{
-    Compression,
+    compression::Compression,
     quantize::{BLOCK, NESTED_BLOCK, NESTED_TABLE, NF4_TABLE, NestedScales},
     shard::{Entry, ShardWriter},
 };

@@ -3,7 +3,8 @@
 use rayon::prelude::*;
 
 use super::{
-    Compression, companions,
+    companions,
+    compression::Compression,
     quantize::{self, BLOCK},
     shard::{Entry, ShardWriter},
     work::Work,

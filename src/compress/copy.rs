@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    Compression,
+    compression::Compression,
     folder::{Folder, Inputs},
     origin,
     recipe::{self, Recipe},

@@ -6,7 +6,8 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::{
-    Compression, companions,
+    companions,
+    compression::Compression,
     convert::{Conversion, Treatment},
     shard::Shard,
 };

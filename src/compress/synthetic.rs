@@ -8,7 +8,9 @@ use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use super::{
-    Compression, companions, placeholders,
+    companions,
+    compression::Compression,
+    placeholders,
     presets::PRESETS,
     quantize::{BLOCK, NESTED_BLOCK, NF4_TABLE, NestedScales},
     shard::{self, Entry, Shard, ShardWriter},

@@ -1,5 +1,6 @@
 //! Images and videos as people have them, decoded to plain RGB.
 
+mod limits;
 mod resize;
 mod still;
 #[cfg(test)]
@@ -14,17 +15,17 @@ use std::{
 };
 
 pub use image::RgbImage;
+pub use limits::MAX_PIXELS;
 pub use resize::resize;
 pub use still::Still;
 pub use video::Video;
 
+use self::limits::refusal;
 use crate::{
     error::{Error, Result},
     size::{MIB, Size},
 };
 
-/// Of one image or frame, before it is scaled down. A 108-megapixel photograph passes.
-pub const MAX_PIXELS: u64 = 1 << 27;
 const MAX_FILE_BYTES: u64 = 256 * MIB;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,8 +59,4 @@ impl Media {
     pub fn kind(&self) -> &'static str {
         if matches!(self, Self::Image(_)) { "image" } else { "video" }
     }
-}
-
-fn refusal(name: &str, problem: impl std::fmt::Display) -> Error {
-    Error::InvalidInput(format!("{name} {problem}"))
 }

@@ -6,7 +6,7 @@ use image::{
     DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage, Rgba, metadata::Orientation,
 };
 
-use super::{MAX_PIXELS, refusal};
+use super::limits::{MAX_PIXELS, refusal};
 use crate::error::{Error, Result};
 
 /// An image file's bytes.

@@ -9,7 +9,7 @@ use std::{
 
 use image::RgbImage;
 
-use super::{MAX_PIXELS, refusal};
+use super::limits::{MAX_PIXELS, refusal};
 use crate::error::{Error, Result};
 
 /// Containers that hold their own frames. A playlist would have ffmpeg open other files.

@@ -5,6 +5,7 @@
 
 /// A pass with prefill should take so many times as long as one without.
 const TARGET_RATIO: f64 = 2.4;
+const LIMIT_RATIO: f64 = 2.9;
 /// Until a plain pass has been timed, prompts of so many rows in all go through, and longer ones wait.
 const SHORT_ROWS: usize = 64;
 /// After so many passes with prefill, one goes without, to be timed.
@@ -63,8 +64,10 @@ impl PrefillBudget {
         self.passes_since_plain += 1;
         let Some((plain, seconds)) = self.plain_seconds.zip(seconds) else { return };
         let allowance = self.allowance(plain);
-        let affordable =
-            rows as f64 * ((TARGET_RATIO - 1.0) * plain / (seconds - plain).max(0.0)).clamp(0.25, 4.0);
+        let growth = (TARGET_RATIO - 1.0) * plain / (seconds - plain).max(0.0);
+        // Rows that hid behind a wait may all cost time once there are more.
+        let safe_growth = LIMIT_RATIO * plain / seconds;
+        let affordable = rows as f64 * growth.min(safe_growth).clamp(0.25, LIMIT_RATIO);
         // Fewer rows than were allowed say nothing of more, unless they were too slow already.
         let is_telling = 2.0 * rows as f64 >= allowance || affordable < rows as f64;
         self.rows = Some(if is_telling { affordable.max(1.0) } else { allowance });

@@ -11,7 +11,7 @@ use axum::{
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::Server;
+use super::state::Server;
 use crate::question::Refusal;
 
 impl Server {

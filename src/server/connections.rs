@@ -34,7 +34,7 @@ use tokio::{
 const HEAD_TIMEOUT: Duration = Duration::from_secs(15);
 /// A client may open all of its connections before it writes to any.
 const GRACE: Duration = Duration::from_secs(1);
-const MAX_CONNECTIONS: usize = 4096;
+pub const MAX_CONNECTIONS: usize = 4096;
 const RETRY: Duration = Duration::from_millis(10);
 /// For the last words to reach clients when the server stops.
 const FAREWELL: Duration = Duration::from_secs(2);

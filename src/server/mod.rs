@@ -4,6 +4,7 @@ mod access;
 mod connections;
 mod delivery;
 mod routes;
+mod state;
 #[cfg(test)]
 mod tests;
 mod transcript;
@@ -12,48 +13,16 @@ mod worker;
 use std::{
     net::TcpListener,
     sync::{Arc, atomic::AtomicBool, mpsc},
-    time::Duration,
 };
 
-use axum::http::HeaderValue;
+pub use state::Settings;
 use tokio::sync::Semaphore;
 
-use self::worker::Order;
+use self::state::Server;
 use crate::{
-    backend::Device,
-    engine::{Engine, Model, Request},
+    engine::Engine,
     error::{Error, Result},
 };
-
-pub struct Settings {
-    pub model_name: String,
-    pub api_key: Option<String>,
-    pub origins: Vec<HeaderValue>,
-    /// The requests that may run or wait.
-    pub places: usize,
-    pub max_body_bytes: usize,
-    pub keep_alive: Duration,
-    /// How long a client may take over its body, or take none of its answer.
-    pub patience: Duration,
-    /// For conversations that bring none.
-    pub system: Option<String>,
-    /// What a request does not set.
-    pub usual: Request,
-}
-
-/// What the routes share.
-struct Server {
-    settings: Settings,
-    model: Arc<Model>,
-    device: Arc<dyn Device>,
-    places: Arc<Semaphore>,
-    /// Pictures take much memory and time to decode, so one request has its turn while text goes on.
-    picture_turn: Arc<Semaphore>,
-    /// So that it is logged once.
-    has_lost_files: AtomicBool,
-    orders: mpsc::Sender<Order>,
-    started: i64,
-}
 
 /// Runs until `interrupt`, which must be the engine's own, is set.
 pub fn serve(engine: Engine, socket: TcpListener, settings: Settings, interrupt: &AtomicBool) -> Result<()> {
@@ -74,6 +43,8 @@ pub fn serve(engine: Engine, socket: TcpListener, settings: Settings, interrupt:
     let runtime = runtime.enable_all().max_blocking_threads(3).build().map_err(cannot_start)?;
     let socket = runtime.block_on(async {
         socket.set_nonblocking(true)?;
+        // A burst beyond the standard library's backlog of 128 would wait a second for its retry.
+        socket2::SockRef::from(&socket).listen(connections::MAX_CONNECTIONS as i32)?;
         tokio::net::TcpListener::from_std(socket)
     });
     let socket = socket.map_err(cannot_start)?;

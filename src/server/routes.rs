@@ -13,7 +13,12 @@ use axum::{
 };
 use serde_json::{Value, json};
 
-use super::{Server, Settings, access, delivery, transcript::Transcript, worker::Order};
+use super::{
+    access, delivery,
+    state::{Server, Settings},
+    transcript::Transcript,
+    worker::Order,
+};
 use crate::{
     engine,
     error::Error,

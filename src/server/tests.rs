@@ -1,6 +1,8 @@
 //! What needs the server's insides. The rest is tested through the binary.
 
+use crate::engine::Request;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use super::*;
 use crate::{engine::Options, size::MIB};

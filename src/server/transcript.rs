@@ -5,7 +5,7 @@ use std::{hash::BuildHasher, sync::Arc};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::Server;
+use super::state::Server;
 use crate::{
     engine::{Model, Report},
     question::{Endpoint, Form, answers},

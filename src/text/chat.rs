@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{
-    Message, Variables,
     guard::{Guard, is_word},
     history::{self, REPAIRS, calls_of, surround},
+    message::{Message, Variables},
     reply::{History, ReplyFormat, ReplyStart},
     template::{Template, is_blank},
 };

@@ -11,7 +11,7 @@ use aho_corasick::AhoCorasick;
 use serde_json::Value;
 use tokenizers::{Model, OffsetType, PreTokenizer};
 
-use super::Variables;
+use super::message::Variables;
 use crate::error::{Error, Result};
 
 /// Rare ideographs, which no change of case, normalization or quoting alters.
@@ -91,7 +91,7 @@ impl Guard {
         let broken =
             text.char_indices().flat_map(|(at, c)| [breaks.contains(&at).then_some(marker), Some(c)]);
         encode_without(vocabulary, &broken.flatten().collect::<String>(), marker)
-            .map_err(super::tokenizer::unencodable)
+            .map_err(super::vocabulary::unencodable)
     }
 
     fn mark_fields(&self, fields: &Variables, marking: Marking) -> Variables {

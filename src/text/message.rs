@@ -5,8 +5,10 @@ use std::{path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Variables;
 use crate::media::{Media, Still};
+
+/// Extra values for a chat template, such as `enable_thinking`.
+pub type Variables = serde_json::Map<String, serde_json::Value>;
 
 /// One turn of a conversation.
 ///

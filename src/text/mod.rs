@@ -25,5 +25,5 @@ pub use stream::PieceStream;
 pub use template::render_template;
 pub use tokenizer::Tokenizer;
 
-/// Extra values for a chat template, such as `enable_thinking`.
-type Variables = serde_json::Map<String, serde_json::Value>;
+#[cfg(test)]
+use message::Variables;

@@ -3,12 +3,12 @@
 use std::{path::Path, sync::Arc};
 
 use super::{
-    Message, Variables,
     chat::{Chat, Written},
     decoder::TextDecoder,
+    message::{Message, Variables},
     reply::{ReplyFormat, ReplyStart},
     template,
-    vocabulary::{self, TokenizerConfig},
+    vocabulary::{self, TokenizerConfig, unencodable},
 };
 use crate::error::{Error, Result};
 
@@ -190,8 +190,4 @@ impl Tokenizer {
 
 fn has_tools(variables: &Variables) -> bool {
     variables.get("tools").is_some_and(|tools| !tools.is_null())
-}
-
-pub(super) fn unencodable(cause: tokenizers::Error) -> Error {
-    Error::InvalidInput(format!("the tokenizer cannot encode the prompt: {cause}"))
 }

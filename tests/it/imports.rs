@@ -92,23 +92,26 @@ fn a_module_imports_only_from_rows_below_its_own() {
     assert!(upward.is_empty(), "{upward:#?}");
 }
 
-#[test]
-fn no_files_import_each_other_in_a_circle() {
-    let mut left = imports();
-    assert!(left.len() > 200 && left.values().map(BTreeSet::len).sum::<usize>() > 1000);
-    loop {
-        let known = BTreeSet::from_iter(left.keys().cloned());
-        left.values_mut().for_each(|imports| imports.retain(|file| known.contains(file)));
-        let imported = BTreeSet::from_iter(left.values().flatten().cloned());
-        left.retain(|file, imports| !imports.is_empty() && imported.contains(file));
-        if left.len() == known.len() {
-            break;
+/// The shortest chain of imports that leads from a file back to it.
+fn circle_through(start: &Module, imports: &BTreeMap<Module, BTreeSet<Module>>) -> Option<String> {
+    let mut seen = BTreeSet::new();
+    let mut chains = std::collections::VecDeque::from([(start, start.join("::"))]);
+    while let Some((file, chain)) = chains.pop_front() {
+        for next in imports[file].iter().filter(|next| seen.insert(*next)) {
+            let longer = format!("{chain} -> {}", next.join("::"));
+            if next == start {
+                return Some(longer);
+            }
+            chains.push_back((next, longer));
         }
     }
-    let names =
-        |files: &BTreeSet<Module>| Vec::from_iter(files.iter().map(|file| file.join("::"))).join(", ");
-    let circles = Vec::from_iter(
-        left.iter().map(|(file, imports)| format!("{} -> {}", file.join("::"), names(imports))),
-    );
+    None
+}
+
+#[test]
+fn no_files_import_each_other_in_a_circle() {
+    let imports = imports();
+    assert!(imports.len() > 200 && imports.values().map(BTreeSet::len).sum::<usize>() > 1000);
+    let circles = Vec::from_iter(imports.keys().filter_map(|file| circle_through(file, &imports)));
     assert!(circles.is_empty(), "{circles:#?}");
 }

@@ -12,7 +12,7 @@ const SCRIPT: [&str; 4] = ["<think>\nLet me", " look.\n</th", "ink>\n\nIt is", "
 
 /// A model that answers with these four tokens. Those that start with `!` are special.
 pub fn reciting(pieces: [&str; 4]) -> Scratch {
-    let model = Scratch::of("../scripted-fixture");
+    let model = Scratch::of("../scripted");
     let mut tokenizer: Value = serde_json::from_slice(&model.read("tokenizer.json")).unwrap();
     for token in tokenizer["added_tokens"].as_array_mut().unwrap() {
         if let Some(place) = SCRIPT.iter().position(|&piece| token["content"] == piece) {

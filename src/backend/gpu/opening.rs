@@ -29,7 +29,7 @@ pub fn offered_features(adapter: &wgpu::Adapter) -> Features {
         adapter.features() & OPTIONAL.iter().fold(Features::empty(), |all, feature| all | feature.1);
     #[cfg(not(target_vendor = "apple"))]
     if offered.contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
-        && super::vulkan::has_matrix_units(adapter) == Some(false)
+        && super::vulkan::device::has_matrix_units(adapter) == Some(false)
     {
         return offered - Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
     }
@@ -40,7 +40,7 @@ pub fn offered_features(adapter: &wgpu::Adapter) -> Features {
 pub fn open(adapter: &wgpu::Adapter) -> Result<Opened, String> {
     let offered = offered_features(adapter);
     #[cfg(not(target_vendor = "apple"))]
-    let imports = super::vulkan::can_import(adapter);
+    let imports = super::vulkan::device::can_import(adapter);
     #[cfg(target_vendor = "apple")]
     let imports = false;
     let cause = match open_with(adapter, offered, imports) {
@@ -75,7 +75,7 @@ fn open_with(adapter: &wgpu::Adapter, features: Features, imports: bool) -> Resu
     };
     let (device, queue) = match adapter.get_info().backend {
         #[cfg(not(target_vendor = "apple"))]
-        wgpu::Backend::Vulkan => super::vulkan::open_device(adapter, &descriptor, imports)?,
+        wgpu::Backend::Vulkan => super::vulkan::device::open_device(adapter, &descriptor, imports)?,
         _ => pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| error.to_string())?,
     };
     Ok(Opened { device, queue, imports_host_memory: imports, shortfall: None })

@@ -72,7 +72,7 @@ impl Gpu {
             cause = cause.or(error.map(|error| error.to_string()));
         }
         #[cfg(not(target_vendor = "apple"))]
-        let cause = super::vulkan::take_compiler_error().or(cause);
+        let cause = super::vulkan::device::take_compiler_error().or(cause);
         self.check()?;
         match cause {
             Some(cause) => {

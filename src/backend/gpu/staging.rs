@@ -62,7 +62,8 @@ fn mappable(gpu: &Gpu, label: &str, bytes: u64, usage: Usage) -> Result<(Buffer,
         Err(crate::error::Error::OutOfMemory(_))
             if matches!(gpu.ledger.staging, crate::backend::memory::StagingHeap::Bar { .. }) =>
         {
-            let (buffer, window) = super::vulkan::allocate_on_host(gpu, label, Buffer::padded(bytes))?;
+            let (buffer, window) =
+                super::vulkan::host_memory::allocate_on_host(gpu, label, Buffer::padded(bytes))?;
             Ok((buffer.into(), Some(window)))
         }
         Err(error) => Err(error),
@@ -71,7 +72,7 @@ fn mappable(gpu: &Gpu, label: &str, bytes: u64, usage: Usage) -> Result<(Buffer,
 
 #[cfg(not(target_vendor = "apple"))]
 pub fn pin(gpu: &Gpu, block: &HostBlock, claim: Claim) -> Option<Buffer> {
-    super::vulkan::import(gpu, &block.memory, claim).map(Buffer::from)
+    super::vulkan::host_memory::import(gpu, &block.memory, claim).map(Buffer::from)
 }
 
 #[cfg(target_vendor = "apple")]

@@ -11,14 +11,14 @@ use std::{
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
-    HubOptions,
     cache::{Cache, create_parent},
     client::{Client, RemoteFile},
     digest,
+    options::HubOptions,
     refusal::Failure,
 };
 use crate::{
-    checkpoint::wait_for_lock,
+    checkpoint::lock::wait_for_lock,
     error::{Error, Result},
     size::Size,
 };

@@ -5,6 +5,7 @@ mod client;
 mod digest;
 mod download;
 mod files;
+mod options;
 mod proxy;
 mod refusal;
 mod settings;
@@ -19,11 +20,11 @@ mod tests;
 use std::{
     io::Read,
     path::{Path, PathBuf},
-    sync::{Arc, atomic::AtomicBool},
 };
 
 pub use cache::create_parent;
 pub use files::{Index, NAMED_TEMPLATES, is_named_template, names_in, shard_names, shards_with};
+pub use options::HubOptions;
 
 use self::{
     cache::Cache,
@@ -35,23 +36,6 @@ use crate::error::{Error, Result};
 
 /// The safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-/// How to use the hub. The `HF_*` variables supply the rest.
-#[derive(Clone, Debug, Default)]
-pub struct HubOptions {
-    /// Use the cache alone.
-    pub offline: bool,
-    /// A branch, tag or commit; `main` by default.
-    pub revision: Option<String>,
-    /// The cache, in place of the one that Python would use.
-    pub cache_dir: Option<PathBuf>,
-    /// Wait for a busy hub even if the model is cached.
-    pub is_patient: bool,
-    /// Draw a progress bar on standard error.
-    pub progress: bool,
-    /// Once set, a download stops with [`Error::Interrupted`], and can be resumed.
-    pub interrupt: Arc<AtomicBool>,
-}
 
 /// A model's files: a folder, or one commit of a hub repository.
 pub struct Repository {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{HubOptions, proxy::Proxies};
+use super::{options::HubOptions, proxy::Proxies};
 use crate::error::{Error, Result};
 
 /// Not `Debug`, since it holds the token.

@@ -20,7 +20,12 @@ use crate::{
         kernels::{KernelBench, Peaks, ROW_COUNTS, Timing, matrix_shapes, peaks, uncached_matrix},
     },
     check::case::Harness,
-    cli::{Failure, INTERRUPT, Outcome, flags::DeviceFlags, input, output},
+    cli::{
+        flags::DeviceFlags,
+        input,
+        outcome::{Failure, INTERRUPT, Outcome},
+        output,
+    },
     error::{Error, Result},
     quant::Format,
     tune::Contest,

@@ -10,7 +10,11 @@ use crate::{
         link::{self, DiskRates, UploadRate},
     },
     check::case::Harness,
-    cli::{INTERRUPT, Outcome, flags::DeviceFlags, output},
+    cli::{
+        flags::DeviceFlags,
+        outcome::{INTERRUPT, Outcome},
+        output,
+    },
     error::Result,
     size::Size,
     system,

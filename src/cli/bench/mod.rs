@@ -4,7 +4,7 @@ mod kernels;
 mod link;
 mod model;
 
-use super::Outcome;
+use super::outcome::Outcome;
 
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is only ever one")]

@@ -8,7 +8,7 @@ use crate::{
         Adapter,
         model::{ModelRates, Rate, Workload, measure},
     },
-    cli::{Outcome, flags::ModelFlags, output},
+    cli::{flags::ModelFlags, outcome::Outcome, output},
     engine::Options,
     error::Error,
     plan::Mode,

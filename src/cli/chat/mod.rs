@@ -8,8 +8,8 @@ use console::Style;
 
 use self::editor::Editor;
 use super::{
-    Failure, INTERRUPT, Outcome,
     flags::{AnswerFlags, ModelFlags},
+    outcome::{Failure, INTERRUPT, Outcome},
     output::{self, Progress},
     run::summary,
 };

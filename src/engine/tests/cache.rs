@@ -41,7 +41,7 @@ fn growth_adds_pages_and_leaves_the_old_ones_where_they_lie() {
     engine.submit(&long, engine.model.encode_text(&long).unwrap()).unwrap();
     engine.step(&mut |_, _| {}).unwrap();
     let first = engine.runtime().store().segments(0).to_vec();
-    (0..300).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
+    (0..330).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
     let grown = engine.runtime().store().segments(0);
     assert_eq!((first.len(), grown.len()), (1, 2));
     assert!(grown[0].buffer.is(&first[0].buffer));

@@ -1,4 +1,4 @@
-//! What travels for a mixture of experts.
+//! What is uploaded for a mixture of experts.
 
 use super::*;
 use crate::{plan::Tier, program::Routed, size::KIB};

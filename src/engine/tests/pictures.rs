@@ -45,7 +45,7 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
     let text = request(&folder, 40, 40);
     let picture = asking(&[showing("turned.png")]);
     let mut answers = Vec::new();
-    // The first budget lends all that it has, and the last has room for both.
+    // The first budget gives up all that it has, and the last has room for both.
     for budget in [560 * KIB, 720 * KIB, 4096 * KIB] {
         let mut engine = load(&gpu, &folder, &with_vram(budget, &undrafted()));
         let submit = |engine: &mut Engine, request| {

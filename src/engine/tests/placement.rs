@@ -105,7 +105,7 @@ fn a_cache_that_grows_and_displaces_weights_gives_the_same_bits() {
     let gpu = open_gpu();
     for name in [FLOAT, HYBRID] {
         let folder = fixture(name);
-        let request = request(&folder, 5, 290);
+        let request = request(&folder, 5, 330);
         let expected = run(&gpu, &folder, &Options { context: Some(512), ..undrafted() }, &request);
         // Everything fits at first, with nothing to spare.
         let whole = minimum(&gpu, &folder, &Options { mode: Mode::Resident, ..undrafted() }, &request);

@@ -20,7 +20,7 @@ fn the_scalar_back_end_gives_transformers_answers_for_every_fixture() {
     assert!(checker.findings.len() > 40 && failed.is_empty(), "{failed:#?}");
 }
 
-/// With `varied`, the second layer has heads half as wide, its own rotation, a window and fewer chosen experts.
+/// With `varied`, the second layer has heads twice as wide, its own rotation, a window and fewer chosen experts.
 fn logits_of_a_mixture(device: &Arc<dyn Device>, varied: bool) -> Vec<f32> {
     let folder = fixture("mixtral");
     let tensors = Tensors::open(&folder).unwrap();
@@ -34,13 +34,13 @@ fn logits_of_a_mixture(device: &Arc<dyn Device>, varied: bool) -> Vec<f32> {
         for op in &mut stage.ops {
             match op {
                 Op::Rotate { head_width, rope, .. } => {
-                    *head_width /= 2;
+                    *head_width *= 2;
                     *rope = RopeId(1);
                 }
                 Op::Attention { shape, .. } => {
-                    shape.heads *= 2;
-                    shape.kv_heads *= 2;
-                    shape.head_width /= 2;
+                    shape.heads /= 2;
+                    shape.kv_heads /= 2;
+                    shape.head_width *= 2;
                     shape.window = Some(9);
                 }
                 _ => {}

@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::{
-    Piece,
     calls::{Place, ToolCall, Tools},
     cursor::{Cursor, Ending, Miss, Parsed},
     format::{ReplyFormat, Syntax},
+    piece::Piece,
 };
 
 /// Where the prompt leaves off.

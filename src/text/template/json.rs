@@ -5,7 +5,7 @@ use minijinja::{
     value::{Kwargs, ValueKind},
 };
 
-use super::{MAX_DEPTH, invalid};
+use super::printing::{MAX_DEPTH, invalid};
 
 const MAX_INDENT: usize = 100;
 

@@ -1,22 +1,20 @@
 //! Chat templates, rendered as transformers' Jinja environment renders them.
 
 mod json;
+mod printing;
 mod python;
 mod sources;
 
 use std::collections::HashSet;
 
-use minijinja::{
-    Environment, ErrorKind, State,
-    syntax::SyntaxConfig,
-    value::{Serde, ValueKind},
-};
+use minijinja::{Environment, ErrorKind, State, syntax::SyntaxConfig, value::Serde};
 use serde_json::{Value, json};
 
 pub use python::is_blank;
 pub use sources::{default_source, tool_use_source};
 
-use super::{Message, Variables};
+use self::printing::{check_printable, invalid, printed};
+use super::message::{Message, Variables};
 use crate::error::{Error, Result};
 
 const NAME: &str = "template";
@@ -26,8 +24,6 @@ const NAME: &str = "template";
 const LEAST_FUEL: u64 = 1_000_000;
 const FUEL_FOR_A_VALUE: u64 = 4000;
 const MOST_FUEL: u64 = 10_000_000;
-/// Of a value that is printed. A namespace can hold itself.
-const MAX_DEPTH: usize = 100;
 
 /// Renders a template that belongs to no model, so `variables` must hold any `bos_token` it reads.
 pub fn render_template(source: &str, messages: &[Message], variables: &Variables) -> Result<String> {
@@ -49,25 +45,6 @@ fn fuel_for(value: &Value) -> u64 {
             Value::Object(fields) => fields.values().map(fuel_for).sum(),
             _ => 0,
         }
-}
-
-/// minijinja prints a value with no limit on its depth or its items, so they are walked first.
-fn check_printable(state: &State, value: &minijinja::Value, depth: usize) -> Result<(), minijinja::Error> {
-    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
-        return Ok(());
-    }
-    if depth == MAX_DEPTH {
-        return Err(invalid("a value is nested too deeply, or holds itself"));
-    }
-    value.try_iter()?.try_for_each(|item| {
-        state.consume_fuel(1)?;
-        let inner = if value.kind() == ValueKind::Map { value.get_item(&item)? } else { item };
-        check_printable(state, &inner, depth + 1)
-    })
-}
-
-fn printed(state: &State, value: &minijinja::Value) -> Result<String, minijinja::Error> {
-    check_printable(state, value, 0).map(|()| value.to_string())
 }
 
 /// A compiled chat template.
@@ -136,10 +113,6 @@ struct Raised(String);
 
 fn raise_exception(state: &State, message: &minijinja::Value) -> Result<String, minijinja::Error> {
     Err(invalid("exception").with_source(Raised(printed(state, message)?)))
-}
-
-fn invalid(problem: impl Into<String>) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, problem.into())
 }
 
 fn explain(error: minijinja::Error) -> Error {

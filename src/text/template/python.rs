@@ -5,7 +5,7 @@ use minijinja::{
     value::{ValueKind, from_args},
 };
 
-use super::{invalid, printed};
+use super::printing::{invalid, printed};
 
 pub fn install(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);

@@ -1,11 +1,12 @@
 //! Loads whichever vocabulary a model ships as a `tokenizers` pipeline.
 
 mod config;
+mod merges;
 mod original;
 mod sentencepiece;
 mod tiktoken;
 
-use std::{collections::HashSet, path::Path};
+use std::path::Path;
 
 use serde_json::Value;
 use tokenizers::{
@@ -15,7 +16,10 @@ use tokenizers::{
 
 pub use config::TokenizerConfig;
 
-use crate::{error::Result, small_file};
+use crate::{
+    error::{Error, Result},
+    small_file,
+};
 
 /// Also completes `config` with the tokens that the tokenizer's Python class names in its code.
 pub fn load(folder: &Path, config: &mut TokenizerConfig) -> Result<Tokenizer> {
@@ -73,17 +77,6 @@ fn rebuild_as_llama(tokenizer: &mut Tokenizer, config: &mut TokenizerConfig) -> 
     Ok(())
 }
 
-/// SentencePiece and tiktoken join the neighbours that make the best token. As a list of merges, that is
-/// every way to cut each token into two others, best token first.
-fn merges<'a>(ranked: impl Iterator<Item = &'a str> + Clone) -> Vec<(String, String)> {
-    let tokens: HashSet<&str> = ranked.clone().collect();
-    ranked
-        .flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)))
-        .filter(|(left, right)| tokens.contains(left) && tokens.contains(right))
-        .map(|(left, right)| (left.to_owned(), right.to_owned()))
-        .collect()
-}
-
 /// The bytes of a token as a vocabulary spells it: `<0xE6>`, or a character for each byte.
 pub fn spelled_bytes(spelling: &str) -> Vec<u8> {
     let hex = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
@@ -94,4 +87,8 @@ pub fn spelled_bytes(spelling: &str) -> Vec<u8> {
     let bytes =
         spelling.chars().map(|c| alphabet.iter().position(|&known| known == c).map(|byte| byte as u8));
     bytes.collect::<Option<_>>().unwrap_or_else(|| spelling.into())
+}
+
+pub fn unencodable(cause: tokenizers::Error) -> Error {
+    Error::InvalidInput(format!("the tokenizer cannot encode the prompt: {cause}"))
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tokenizers::{AddedToken, Tokenizer, normalizers::NFC, processors::template::TemplateProcessing};
 
-use super::{TokenizerConfig, sentencepiece, tiktoken};
+use super::{config::TokenizerConfig, sentencepiece, tiktoken};
 use crate::{
     error::{Error, Result},
     small_file,

@@ -66,7 +66,7 @@ pub fn parse(file: &[u8], appended: Vec<AddedToken>) -> Result<Tokenizer> {
     ranked.sort_by(|a, b| b.score.total_cmp(&a.score));
     let ids: Vocab = pieces.iter().map(|piece| piece.text.clone()).zip(0..).collect();
     let model = BPE::builder()
-        .vocab_and_merges(ids, super::merges(ranked.iter().map(|piece| piece.text.as_str())))
+        .vocab_and_merges(ids, super::merges::merges(ranked.iter().map(|piece| piece.text.as_str())))
         .unk_token(of_kind(UNKNOWN).next().ok_or("it has no piece for unknown text")?.text.clone())
         .fuse_unk(true)
         .byte_fallback(trainer.byte_fallback)

@@ -28,7 +28,7 @@ pub fn parse(file: &[u8], pattern: &str) -> Result<Tokenizer> {
     if ids.len() < tokens.len() || !alphabet.iter().all(|byte| ids.contains_key(&byte.to_string())) {
         return Err("a token is repeated, or a byte has none".into());
     }
-    let merges = super::merges(tokens.iter().map(String::as_str));
+    let merges = super::merges::merges(tokens.iter().map(String::as_str));
     let mut tokenizer =
         Tokenizer::new(BPE::builder().vocab_and_merges(ids, merges).ignore_merges(true).build()?);
     let words = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)?;
