@@ -313,12 +313,14 @@ impl Commands {
     pub fn finish_verified(&mut self) -> Result<()> {
         self.end_pass();
         self.end_copies();
-        let log = self.receipts.log.raw.clone();
-        let readback = self.receipts.readback.raw.clone();
-        self.encoder().copy_buffer_to_buffer(&log, 0, &readback, 0, None);
+        // wgpu may begin a command buffer here. The log's copy comes last, so that it shows that one's loss.
+        self.encoder();
         if let (Some(timer), Some(encoder)) = (&self.timer, &mut self.encoder) {
             timer.resolve(encoder);
         }
+        let log = self.receipts.log.raw.clone();
+        let readback = self.receipts.readback.raw.clone();
+        self.encoder().copy_buffer_to_buffer(&log, 0, &readback, 0, None);
         let last = self.submit_recorded()?;
         self.monitor.trace.count(|counts| counts.gpu_waits += 1);
         self.block_until(last)?;

@@ -111,7 +111,7 @@ fn drafts_serve_all_running_requests() {
     let gpu = open_gpu();
     for name in [FLOAT, HYBRID] {
         let folder = fixture(name);
-        let requests = [5, 40, 2].map(|tokens| request(&folder, tokens, 24));
+        let requests = [5, 40, 300].map(|tokens| request(&folder, tokens, 24));
         let options = Options {
             draft: Draft::Model(folder.to_str().unwrap().into()),
             draft_tokens: Some(8),
