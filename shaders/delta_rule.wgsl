@@ -14,6 +14,7 @@ struct Parameters {
     value_width: u32,
     rate_at: u32, // -exp(A_log), for each value head
     bias_at: u32,
+    head_run: u32, // so many neighbouring value heads share a key head
 }
 
 const KEY_WIDTH = ${4 * KEY_QUADS}u;
@@ -53,7 +54,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 #endfor
     let key_quads = p.key_heads * ${KEY_QUADS}u;
     let row_quads = 2u * key_quads + p.value_heads * p.value_width / 4u;
-    let key_head = head / (p.value_heads / p.key_heads);
+    let key_head = head / p.head_run % p.key_heads;
 
     for (var step = 0u; step < chain.length; step++) {
         let row = tables[chain.rows_at + step];

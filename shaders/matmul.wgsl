@@ -94,7 +94,7 @@ fn redo_in_single_precision(first_token: u32, first_row: u32, thread: u32) {
         for (var at = 0u; at * ${GROUP}u < cols(); at++) {
             let group = load_group(row, at);
 #for q in range(GROUP // 4)
-            sum = add_products(sum, group_quad(group.bits, ${q}u) * group.scale, input_quad(token, at * ${GROUP // 4}u + ${q}u));
+            sum = add_products(sum, group_quad(group, ${q}u) * group.scale, input_quad(token, at * ${GROUP // 4}u + ${q}u));
 #endfor
         }
         store(token, row, sum);
@@ -124,7 +124,7 @@ fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
         let group = load_group(min(first_row + row, p.end_row - 1u), min(wanted, last_group));
         let scale = select(0.0, group.scale, wanted <= last_group);
 #for q in range(GROUP // 4)
-        let values${q} = group_quad(group.bits, ${q}u) * scale;
+        let values${q} = group_quad(group, ${q}u) * scale;
         put_weights(row, place * ${GROUP // 4}u + ${q}u, values${q});
 #if MATH > 0
         largest_weight${first} = largest(largest_weight${first}, values${q});

@@ -60,7 +60,7 @@ fn run(workgroup: vec3<u32>, thread: u32) {
 #for q in range(GROUP // 4)
         let input${q} = input_quad(token0, group * ${GROUP // 4}u + ${q}u);
 #for r in range(ROWS)
-        part${r} = add_products(part${r}, group_quad(group${r}.bits, ${q}u), input${q});
+        part${r} = add_products(part${r}, group_quad(group${r}, ${q}u), input${q});
 #endfor
 #endfor
 #for r in range(ROWS)
@@ -70,7 +70,7 @@ fn run(workgroup: vec3<u32>, thread: u32) {
 #for q in range(GROUP // 4)
         {
 #for r in range(ROWS)
-            let weights${r} = group_quad(group${r}.bits, ${q}u) * group${r}.scale;
+            let weights${r} = group_quad(group${r}, ${q}u) * group${r}.scale;
 #endfor
 #for t in range(TOKENS)
             let input${t} = input_quad(token${t}, group * ${GROUP // 4}u + ${q}u);

@@ -12,6 +12,7 @@ from . import (
     compare,
     expected,
     fixtures,
+    gguf_fixtures,
     mtp,
     pictures,
     quantize,
@@ -20,6 +21,8 @@ from . import (
     scripted,
 )
 from .catalog import FIXTURES
+from .gguf_catalog import CONVERSIONS
+from .llama_cpp import LlamaCpp
 
 TEST_DATA = Path(__file__).resolve().parents[2] / "tests" / "data"
 MODEL_HELP = "a folder or a Hugging Face id"
@@ -31,6 +34,18 @@ def write_fixtures(args: argparse.Namespace) -> None:
         raise ValueError(f"no fixture named {unknown[0]}; choose from {', '.join(FIXTURES)}")
     for name in args.names or FIXTURES:
         print(f"{name}: {fixtures.write(name, FIXTURES[name], TEST_DATA / 'fixtures')}", flush=True)
+
+
+def write_gguf_fixtures(args: argparse.Namespace) -> None:
+    tools = LlamaCpp(args.llama_cpp)
+    for name in args.names or [*CONVERSIONS, "mtp", "blocks"]:
+        if name == "mtp":
+            gguf_fixtures.write_mtp(tools, TEST_DATA)
+        elif name == "blocks":
+            gguf_fixtures.write_blocks(tools, TEST_DATA / "blocks")
+        else:
+            summary = gguf_fixtures.write(tools, name, CONVERSIONS[name], TEST_DATA / "fixtures")
+            print(f"{name}: {summary}", flush=True)
 
 
 def write_quantize_fixtures(_: argparse.Namespace) -> None:
@@ -89,6 +104,11 @@ def make_parser() -> argparse.ArgumentParser:
     command = commands.add_parser("fixtures", help="write the checkpoints in tests/data/fixtures")
     command.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     command.set_defaults(run=write_fixtures)
+
+    command = commands.add_parser("gguf-fixtures", help="write those that llama.cpp converts")
+    command.add_argument("llama_cpp", type=Path, help="a folder with its `bin` and its `source`")
+    command.add_argument("names", nargs="*", metavar="NAME", help="default: all")
+    command.set_defaults(run=write_gguf_fixtures)
 
     command = commands.add_parser("quantize-fixtures", help="write tests/data/quantize")
     command.set_defaults(run=write_quantize_fixtures)

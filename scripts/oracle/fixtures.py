@@ -32,24 +32,9 @@ MAX_BYTES = 360_000
 
 def write(name: str, fixture: Fixture, root: Path) -> str:
     """Replaces `root/name` once every check has passed, and returns a summary."""
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + fixture.seed)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / name
-        tokenizer = vocabulary.train(
-            fixture.config["vocab_size"] - fixture.vocabulary_padding,
-            bos=fixture.bos,
-            vision=fixture.vision is not None,
-            parts=fixture.sees,
-        )
-        tokenizer = vocabulary.save(tokenizer, folder, template_in_config=fixture.version_4)
-        model = make_model(fixture, tokenizer, generator)
-        if fixture.layout:
-            save_in_layout(fixture, fixture.layout, model, folder)
-        elif fixture.experts or fixture.fp8:
-            save_by_tensor(fixture, model, folder)
-        else:
-            spare = weights.prediction_head(model, generator) if fixture.vision else {}
-            save_model(fixture, model, spare, folder, Path(scratch) / "source")
+        model, tokenizer = save(name, fixture, folder)
         rounded, unrounded = (read_back(fixture, model, folder, flag) for flag in (True, False))
         if fixture.fp8 and fixture.config["hidden_size"] % 32 == 0:
             fp8.require_same_in_transformers(folder, rounded)
@@ -65,6 +50,27 @@ def write(name: str, fixture: Fixture, root: Path) -> str:
         shutil.rmtree(root / name, ignore_errors=True)
         shutil.copytree(folder, root / name, copy_function=shutil.copyfile)
     return f"{size // 1000} KB; {summary}"
+
+
+def save(name: str, fixture: Fixture, folder: Path) -> tuple[Any, Any]:
+    """Gives the model and its tokenizer."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + fixture.seed)
+    tokenizer = vocabulary.train(
+        fixture.config["vocab_size"] - fixture.vocabulary_padding,
+        bos=fixture.bos,
+        vision=fixture.vision is not None,
+        parts=fixture.sees,
+    )
+    tokenizer = vocabulary.save(tokenizer, folder, template_in_config=fixture.version_4)
+    model = make_model(fixture, tokenizer, generator)
+    if fixture.layout:
+        save_in_layout(fixture, fixture.layout, model, folder)
+    elif fixture.experts or fixture.fp8:
+        save_by_tensor(fixture, model, folder)
+    else:
+        spare = weights.prediction_head(model, generator) if fixture.vision else {}
+        save_model(fixture, model, spare, folder, folder.with_name("unconverted"))
+    return model, tokenizer
 
 
 def make_model(fixture: Fixture, tokenizer: Any, generator: torch.Generator) -> Any:

@@ -44,12 +44,15 @@ const GATE = 2u;
 #endif
 @group(0) @binding(5) var<storage, read_write> y: array<f32>; // [token, y_width]
 
+#if not TYPE
 struct Group {
     bits: vec4<u32>,
     scale: f32,
 }
+#endif
 
 #if WIDE
+#if not TYPE
 // Rows are whole groups, so a group is one load with one scale.
 fn load_group(row: u32, group: u32) -> Group {
     let index = row * (cols() / ${GROUP}u) + group;
@@ -63,9 +66,10 @@ fn load_group(row: u32, group: u32) -> Group {
     return Group(bits, scale_at(row, group * ${GROUP}u));
 }
 
-fn group_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {
-    return unpack_quad(bits, quad);
+fn group_quad(group: Group, quad: u32) -> vec4<f32> {
+    return unpack_quad(group.bits, quad);
 }
+#endif
 
 fn input_quad(token: u32, quad: u32) -> vec4<f32> {
     return bitcast<vec4<f32>>(words_of(x[token * (cols() / 4u) + quad]));
@@ -79,8 +83,8 @@ fn load_group(row: u32, group: u32) -> Group {
     return Group(bitcast<vec4<u32>>(select(vec4(0.0), weights, wanted == col)), 1.0);
 }
 
-fn group_quad(bits: vec4<u32>, quad: u32) -> vec4<f32> {
-    return bitcast<vec4<f32>>(bits);
+fn group_quad(group: Group, quad: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(group.bits);
 }
 
 fn input_quad(token: u32, quad: u32) -> vec4<f32> {

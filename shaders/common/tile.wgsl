@@ -1,6 +1,7 @@
 // A tile of a weight matrix, in the bytes that the checkpoint holds, and its decoder.
 //
-// GROUP is the weights in one load, of up to 16 bytes. A decoder defines:
+// GROUP is the weights in one load, of up to 16 bytes. decode/blocks.wgsl has its own groups; any
+// other decoder defines:
 //   prepare_decoder(thread)   called once by every thread, before anything else
 //   scale_at(row, col)        the factor shared by the group that holds this weight
 //   unpack_quad(bits, quad)   four unscaled weights of a group; `quad` is always a constant
@@ -70,8 +71,12 @@ fn byte_at(first_word: u32, index: u32) -> u32 {
     return (word_at(first_word + index / 4u) >> (index % 4u * 8u)) & 0xffu;
 }
 
+#if TYPE
+#include "decode/blocks.wgsl"
+#else
 #include "decode/" ~ ["f32", "f16", "bf16", "four_bit", "int8", "fp8"][FORMAT] ~ ".wgsl"
 
 fn weight_at(row: u32, col: u32) -> f32 {
     return unpack_one(row * cols() + col) * scale_at(row, col);
 }
+#endif

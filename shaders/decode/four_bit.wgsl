@@ -1,73 +1,12 @@
 // bitsandbytes NF4 and FP4: 32 codes a group, the even one in a byte's high nibble. A code picks
 // one of 16 values from the checkpoint's own table, and each block of codes has a scale.
 // With NESTED, the scales are themselves bytes that pick from a table, in blocks with scales.
-//
-// LOOKUP says where the 16 values are kept:
-//   0  workgroup memory
-//   1  registers, picked by a tree of selects
-//   2  registers, spread over eight lanes and picked by shuffles; every thread must stay active
-//   3  workgroup memory, as all 256 pairs, so that one look-up decodes a byte
 
-#if LOOKUP == 0
-var<workgroup> values: array<f32, 16>;
-
-fn prepare_decoder(thread: u32) {
-    if thread < 16u {
-        values[thread] = float_at(tile.table_at + thread);
-    }
-    workgroupBarrier();
+fn table_entry(index: u32) -> f32 {
+    return float_at(tile.table_at + index);
 }
 
-fn value_of(word: u32, shift: u32) -> f32 {
-    return values[(word >> shift) & 15u];
-}
-#elif LOOKUP == 1
-#for i in range(16)
-var<private> value${i}: f32;
-#endfor
-
-fn prepare_decoder(thread: u32) {
-#for i in range(16)
-    value${i} = float_at(tile.table_at + ${i}u);
-#endfor
-}
-
-fn value_of(word: u32, shift: u32) -> f32 {
-#for bit in range(4)
-    let bit${bit} = (word & (${2 ** bit}u << shift)) != 0u;
-#endfor
-#for i in range(0, 16, 4)
-    let among${i} = select(select(value${i}, value${i + 1}, bit0), select(value${i + 2}, value${i + 3}, bit0), bit1);
-#endfor
-    return select(select(among0, among4, bit2), select(among8, among12, bit2), bit3);
-}
-#elif LOOKUP == 3
-var<workgroup> pairs: array<vec2<f32>, 256>;
-
-fn prepare_decoder(thread: u32) {
-    for (var byte = thread; byte < 256u; byte += ${THREADS}u) {
-        pairs[byte] = vec2(float_at(tile.table_at + byte / 16u), float_at(tile.table_at + byte % 16u));
-    }
-    workgroupBarrier();
-}
-
-fn value_of(word: u32, shift: u32) -> f32 {
-    return pairs[(word >> shift) & 15u].y;
-}
-#else
-var<private> low_value: f32;
-var<private> high_value: f32;
-
-fn prepare_decoder(thread: u32) {
-    low_value = float_at(tile.table_at + thread % 8u);
-    high_value = float_at(tile.table_at + thread % 8u + 8u);
-}
-
-fn value_of(word: u32, shift: u32) -> f32 {
-    let lane = (word >> shift) & 7u;
-    return select(subgroupShuffle(low_value, lane), subgroupShuffle(high_value, lane), (word & (8u << shift)) != 0u);
-}
-#endif
+#include "decode/lookup.wgsl"
 
 fn scale_at(row: u32, col: u32) -> f32 {
     let block = (tile.block_skip + row * cols() + col) >> tile.block_shift;

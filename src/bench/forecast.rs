@@ -143,8 +143,7 @@ fn gpu_seconds(harness: &mut Harness, planner: &Planner, plan: &Plan) -> Result<
         let cols = matrices[0].0.cols;
         let (tile_bytes, copies) =
             if harness.device.info().runs_on_cpu() { (4 * MIB, 12) } else { (16 * MIB, 8) };
-        let rows =
-            ((tile_bytes * 8 / u64::from(cols * format.bits())) as u32).next_multiple_of(256).min(16_384);
+        let rows = ((tile_bytes / format.row_bytes(cols).max(1)) as u32).next_multiple_of(256).min(16_384);
         let mut time = |rows, copies, duration| {
             let matrix = DeviceMatrix::new(harness, random_matrix(format, rows, cols, 64), 0..rows, copies)?;
             let case = matrix.product(harness, ProductCase::plain(1, None))?;

@@ -67,7 +67,8 @@ pub fn uncached_matrix(
     format: Format,
     (rows, cols): (u32, u32),
 ) -> Result<Rc<DeviceMatrix>> {
-    let row_bytes = u64::from(cols * format.bits() / 8);
+    let cols = cols.next_multiple_of(format.col_step());
+    let row_bytes = format.row_bytes(cols);
     let rows = rows.min((112 * MIB / row_bytes) as u32 / 64 * 64);
     let copies = uncached_bytes(&*harness.device).div_ceil(u64::from(rows) * row_bytes);
     DeviceMatrix::new(harness, random_matrix(format, rows, cols, 64), 0..rows, copies)
@@ -144,7 +145,7 @@ impl KernelBench<'_> {
 
     pub fn run(&mut self) -> Result<()> {
         let device = self.harness.device.clone();
-        for format in Format::ALL {
+        for format in Format::all() {
             for &shape in matrix_shapes(&*device) {
                 self.matrix(&*device, format, shape)?;
             }
@@ -156,8 +157,14 @@ impl KernelBench<'_> {
                 false => (5120, 248_320, [24, 4, 256], 48, [512, 16_384]),
             };
         let shape = AttentionShape { heads, kv_heads, head_width, window: None };
-        let delta =
-            DeltaShape { key_heads: value_heads / 3, key_width: 128, value_heads, value_width: 128, taps: 4 };
+        let delta = DeltaShape {
+            key_heads: value_heads / 3,
+            key_width: 128,
+            value_heads,
+            value_width: 128,
+            taps: 4,
+            is_tiled: false,
+        };
         for rows in self.row_counts.clone() {
             self.case("rms-norm", rows, |harness, rows| {
                 rowwise::norm(harness, rows, 1, hidden, hidden, Combine::Replace)
@@ -209,7 +216,7 @@ impl KernelBench<'_> {
                 }
             }
         }
-        if format.bits() == 4
+        if matches!(format, Format::Nf4 | Format::Nf4Nested)
             && shape == matrix_shapes(device)[0]
             && self.wants(&["dequantize", format.name(), &cols])
         {

@@ -63,6 +63,7 @@ impl Checker<'_> {
     pub fn products(&mut self, format: Format, awkward: bool, methods: &[Method]) -> Result<()> {
         // The tile starts inside a block, a nested block and, if it can, a byte.
         let (cols, block_size) = if awkward { (331, 128) } else { (1184, 64) };
+        let cols = u32::next_multiple_of(cols, format.col_step());
         let matrix =
             DeviceMatrix::new(self.harness, random_matrix(format, 163, cols, block_size), 5..160, 1)?;
         self.case(|harness| matrix.dequantized(harness))?;
@@ -105,32 +106,38 @@ impl Checker<'_> {
             self.case(|harness| rowwise::logit_summary(harness, 2, width))?;
         }
         attention_cases().iter().try_for_each(|case| self.case(|harness| case.build(harness)))?;
-        for (key_heads, key_width, value_heads, value_width, taps) in [(1, 4, 1, 4, 2), (2, 128, 6, 72, 4)] {
-            let shape = DeltaShape { key_heads, key_width, value_heads, value_width, taps };
+        for (key_heads, key_width, value_heads, value_width, taps) in
+            [(1, 4, 1, 4, 2), (2, 128, 6, 72, 4), (3, 8, 6, 20, 3)]
+        {
+            let shape =
+                DeltaShape { key_heads, key_width, value_heads, value_width, taps, is_tiled: key_heads == 3 };
             self.case(|harness| recurrent::delta_net(harness, shape, &[1, 19, 2], true))?;
         }
         Ok(())
     }
 
     /// With `all`, also the methods that tuning could choose. Odd widths, being rare, get only those in use.
-    pub fn everything(&mut self, all: bool) -> Result<()> {
+    pub fn format(&mut self, format: Format, all: bool) -> Result<()> {
         let device = self.harness.device.clone();
-        if let Some(device) = GpuDevice::of(&*device) {
-            for format in Format::ALL {
-                let in_use = device.tuning().methods(format);
-                self.products(
-                    format,
-                    false,
-                    &if all { all_candidates(&device.gpu.capabilities, format) } else { in_use.clone() },
-                )?;
-                self.products(format, true, &in_use)?;
-            }
-        }
+        let Some(device) = GpuDevice::of(&*device) else { return Ok(()) };
+        let tuning = device.tuning();
+        // The block types share all but their decoders, which a vector and a tile prove.
+        let in_use = match format {
+            Format::Block(_) => vec![tuning.method(format, 1), tuning.method(format, 16)],
+            _ => tuning.methods(format),
+        };
+        let methods = if all { all_candidates(&device.gpu.capabilities, format) } else { in_use.clone() };
+        self.products(format, false, &methods)?;
+        if format.col_step() == 1 { self.products(format, true, &in_use) } else { Ok(()) }
+    }
+
+    pub fn everything(&mut self, all: bool) -> Result<()> {
+        Format::all().try_for_each(|format| self.format(format, all))?;
         self.other_kernels()?;
         self.uploads()
     }
 
-    fn uploads(&mut self) -> Result<()> {
+    pub fn uploads(&mut self) -> Result<()> {
         let buckets = Trial::noise(1300 * KIB, 11);
         for upload in self.harness.device.uploads() {
             let backend = &mut *self.harness.backend;

@@ -16,7 +16,7 @@ use crate::{
     checkpoint::{FileReader, Matrix},
     error::Result,
     program::Combine,
-    quant::{Format, Tile},
+    quant::{BlockType, Format, Tile},
 };
 
 fn open(backend: Option<Api>) -> Arc<GpuDevice> {
@@ -67,12 +67,28 @@ fn prove_gpu_methods(device: &Arc<GpuDevice>, formats: &[Format], in_turn: bool)
 #[test]
 fn every_kernel_matches_its_reference() {
     let device = open(None);
-    prove(&device, |checker| checker.everything(true));
+    prove(&device, |checker| {
+        Format::SAFETENSORS.into_iter().try_for_each(|format| checker.format(format, true))?;
+        checker.other_kernels()?;
+        checker.uploads()
+    });
+}
+
+#[test]
+fn every_block_type_matches_its_reference() {
+    let device = open(None);
+    let with_all_methods = [BlockType::Q4_K, BlockType::IQ4_NL];
+    prove(&device, |checker| {
+        BlockType::ALL
+            .into_iter()
+            .try_for_each(|kind| checker.format(Format::Block(kind), with_all_methods.contains(&kind)))
+    });
+    prove_gpu_methods(&device, &[BlockType::Q6_K, BlockType::IQ4_XS].map(Format::Block), false);
 }
 
 #[test]
 fn every_method_for_gpus_matches_the_reference() {
-    prove_gpu_methods(&open(None), &Format::ALL, true);
+    prove_gpu_methods(&open(None), &Format::SAFETENSORS, true);
 }
 
 #[test]
@@ -80,7 +96,12 @@ fn every_method_for_gpus_matches_the_reference() {
 fn the_kernels_need_no_optional_feature() {
     let device = open(Some(Api::Gl));
     assert!(!device.gpu.capabilities.subgroups && !device.gpu.capabilities.half);
-    prove(&device, |checker| checker.everything(false));
+    prove(&device, |checker| {
+        let blocks = [BlockType::Q5_K, BlockType::MXFP4, BlockType::IQ2_XS].map(Format::Block);
+        Format::SAFETENSORS.into_iter().chain(blocks).try_for_each(|format| checker.format(format, false))?;
+        checker.other_kernels()?;
+        checker.uploads()
+    });
     prove_gpu_methods(&device, &[Format::Nf4Nested], false);
 }
 
@@ -120,8 +141,8 @@ fn a_tile_holds_the_same_weights_wherever_it_is_cut() {
             .decode_row((row - rows.start) as usize, &mut weights);
         weights
     };
-    for format in Format::ALL {
-        let matrix = random_matrix(format, 163, 331, 128);
+    for format in Format::all() {
+        let matrix = random_matrix(format, 163, 331u32.next_multiple_of(format.col_step()), 128);
         for first in [1, 5, 33, 100, 161] {
             assert_eq!(
                 decode(&matrix, first..163, 161),

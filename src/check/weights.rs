@@ -4,12 +4,12 @@ use half::{bf16, f16};
 
 use crate::{
     checkpoint::{Blocks, Encoding, Fp8Scales, Matrix, Span},
-    quant::{Float, Format},
+    quant::{BlockType, Float, Format},
     random::Random,
 };
 
 pub fn random_matrix(format: Format, rows: u32, cols: u32, block_size: u32) -> Matrix {
-    let random = &mut Random::new(format as u64);
+    let random = &mut Random::new(format.index() as u64);
     let count = rows * cols;
     let floats =
         |random: &mut Random, count| Span::in_memory(bytemuck::pod_collect_to_vec(&random.values(count)));
@@ -29,6 +29,7 @@ pub fn random_matrix(format: Format, rows: u32, cols: u32, block_size: u32) -> M
         Format::Bf16 => {
             (halves(random, |value| bf16::from_f32(value).to_le_bytes()), Encoding::Float(Float::Bf16))
         }
+        Format::Block(kind) => (random_blocks(random, kind, count as usize), Encoding::Block(kind)),
         Format::Int8 => (codes(random, count), Encoding::Int8 { row_scales: floats(random, rows) }),
         Format::Fp8 => {
             let block = [block_size / 4, block_size];
@@ -52,4 +53,22 @@ pub fn random_matrix(format: Format, rows: u32, cols: u32, block_size: u32) -> M
         }
     };
     Matrix { rows, cols, first_row: 0, data, encoding }
+}
+
+/// Random bytes would have scales of any size, so blocks are drawn until their largest weight is near 1.
+fn random_blocks(random: &mut Random, kind: BlockType, count: usize) -> Span {
+    const DISTINCT_BLOCKS: u32 = 61;
+    let mut block = vec![0; kind.bytes()];
+    let mut weights = vec![0.0f32; kind.weights()];
+    let mut distinct = Vec::new();
+    while distinct.len() < DISTINCT_BLOCKS as usize {
+        random.fill(&mut block);
+        kind.decode(&block, &mut weights);
+        if weights.iter().all(|weight| weight.abs() < 2.0) && weights.iter().any(|weight| weight.abs() > 0.25)
+        {
+            distinct.push(block.clone());
+        }
+    }
+    let blocks = (0..count / kind.weights()).map(|_| &distinct[random.below(DISTINCT_BLOCKS) as usize][..]);
+    Span::in_memory(Vec::from_iter(blocks).concat())
 }

@@ -17,6 +17,8 @@ const MAX_SIZE: u32 = 1 << 24;
 pub struct Config {
     path: PathBuf,
     pub fields: Map<String, Value>,
+    /// The weights are as llama.cpp's converter rewrites them.
+    pub is_gguf: bool,
 }
 
 impl Config {
@@ -26,7 +28,20 @@ impl Config {
     }
 
     pub fn new(path: &Path, fields: Map<String, Value>) -> Self {
-        Self { path: path.to_owned(), fields }
+        Self { path: path.to_owned(), fields, is_gguf: false }
+    }
+
+    /// Other fields from the same file.
+    pub fn with_fields(&self, fields: Map<String, Value>) -> Self {
+        Self { path: self.path.clone(), fields, is_gguf: self.is_gguf }
+    }
+
+    pub(super) fn with_json(&self, object: Value) -> Self {
+        self.with_fields(if let Value::Object(fields) = object { fields } else { Map::new() })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// A null counts as absent.
@@ -59,7 +74,7 @@ impl Config {
     }
 
     pub fn section(&self, name: &str) -> Result<Option<Self>> {
-        Ok(self.get(name)?.map(|fields| Self::new(&self.path, fields)))
+        Ok(self.get(name)?.map(|fields| self.with_fields(fields)))
     }
 
     /// A field that holds one token id or a list of them.
@@ -88,8 +103,9 @@ impl Config {
 
     pub fn unsupported(&self, what: String) -> Error {
         Error::Unsupported(format!(
-            "{}: {what}; use another model, or run this one in transformers",
-            self.path.display()
+            "{}: {what}; use another model, or run this one in {}",
+            self.path.display(),
+            if self.is_gguf { "llama.cpp" } else { "transformers" }
         ))
     }
 }

@@ -21,7 +21,10 @@ impl Tensors {
     ) -> Result<Matrix> {
         let tensor = self.get(name)?;
         let [rows, cols] = [&shape[..row_axes], &shape[row_axes..]].map(|axes| axes.iter().product());
-        let encoding = if let Some(scales) = fp8::find_scales(self, tensor, shape)? {
+        let encoding = if let Some(kind) = tensor.block {
+            expect_shape(tensor, &tensor.shape, shape)?;
+            Encoding::Block(kind)
+        } else if let Some(scales) = fp8::find_scales(self, tensor, shape)? {
             Encoding::Fp8(scales)
         } else if let Some(encoding) = bitsandbytes::encoding(self, tensor, shape, rows, reader)? {
             encoding

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::reader::Span;
-use crate::quant::{Float, Format};
+use crate::quant::{BlockType, Float, Format};
 
 /// Values picked from `table` by codes, each block of which has a scale.
 #[derive(Clone, Debug)]
@@ -48,6 +48,7 @@ pub enum Encoding {
         row_scales: Span,
     },
     Fp8(Fp8Scales),
+    Block(BlockType),
 }
 
 #[derive(Clone, Debug)]
@@ -87,6 +88,7 @@ impl Matrix {
             Encoding::FourBit { .. } => Format::Nf4Nested,
             Encoding::Int8 { .. } => Format::Int8,
             Encoding::Fp8(_) => Format::Fp8,
+            Encoding::Block(kind) => Format::Block(*kind),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod bitsandbytes;
 mod config;
 mod fp8;
+pub mod gguf;
 pub mod hub;
 mod lock;
 mod lookup;

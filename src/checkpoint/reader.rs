@@ -33,6 +33,13 @@ impl Source {
         Self::File { path: path.to_owned(), bytes: metadata.len(), modified: metadata.modified().ok() }
     }
 
+    pub fn bytes(&self) -> u64 {
+        match self {
+            Self::File { bytes, .. } => *bytes,
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
     pub fn path(&self) -> &Path {
         match self {
             Self::File { path, .. } => path,

@@ -12,6 +12,7 @@ use safetensors::tensor::Metadata;
 
 use super::{
     config::Config,
+    gguf,
     hub::{Index, Repository, shard_names, shards_with},
     names,
     reader::{Source, Span},
@@ -28,7 +29,9 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 #[derive(Clone)]
 pub struct Tensors {
+    /// Or the GGUF file.
     folder: PathBuf,
+    is_gguf: bool,
     by_name: BTreeMap<String, Tensor>,
     /// Some files are still on the hub, so only shapes are known.
     pub headers_only: bool,
@@ -47,7 +50,31 @@ impl Tensors {
 
     /// Looks only at the files that hold tensors whose names start so.
     pub fn survey_part(repository: &Repository, prefix: &str) -> Result<Self> {
-        Self::gather(repository.folder(), repository.index()?, prefix, |file| repository.weight_header(file))
+        match repository.gguf() {
+            Some(files) => Self::in_gguf(repository, &files.parts),
+            None => Self::gather(repository.folder(), repository.index()?, prefix, |file| {
+                repository.weight_header(file)
+            }),
+        }
+    }
+
+    /// Those of one file, or of its split parts.
+    pub fn in_gguf(repository: &Repository, parts: &[String]) -> Result<Self> {
+        let path = |part: &String| repository.folder().join(part);
+        let headers_only = !parts.iter().all(|part| path(part).is_file());
+        let mut tensors =
+            Self { folder: path(&parts[0]), is_gguf: true, by_name: BTreeMap::new(), headers_only };
+        tensors.add(gguf::tensors(repository, parts)?)?;
+        Ok(tensors)
+    }
+
+    pub fn add(&mut self, tensors: Vec<Tensor>) -> Result<()> {
+        let twice = tensors.into_iter().find_map(|tensor| self.by_name.insert(tensor.name.clone(), tensor));
+        twice.map_or(Ok(()), |tensor| Err(tensor.fault(format_args!("is stored twice; {REMEDY}"))))
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.is_gguf
     }
 
     fn gather(
@@ -57,7 +84,8 @@ impl Tensors {
         remote: impl Fn(&str) -> Result<Option<(Vec<u8>, u64)>> + Sync,
     ) -> Result<Self> {
         let files = shards_with(index.as_ref(), prefix);
-        let mut tensors = Self { folder: folder.to_owned(), by_name: BTreeMap::new(), headers_only: false };
+        let mut tensors =
+            Self { folder: folder.to_owned(), is_gguf: false, by_name: BTreeMap::new(), headers_only: false };
         // Each remote header costs a few round trips.
         for files in files.chunks(16) {
             let headers: Vec<_> = std::thread::scope(|scope| {
@@ -90,7 +118,7 @@ impl Tensors {
     #[cfg(test)]
     pub fn imagined(tensors: Vec<Tensor>) -> Self {
         let by_name = tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
-        Self { folder: PathBuf::new(), by_name, headers_only: true }
+        Self { folder: PathBuf::new(), is_gguf: false, by_name, headers_only: true }
     }
 
     /// Lets `other`'s tensors stand in for those of the same name.
@@ -111,9 +139,12 @@ impl Tensors {
 
     pub fn get(&self, name: &str) -> Result<&Tensor> {
         self.find(name).ok_or_else(|| {
-            let problem = format!(
-                "the tensor {name} is missing; download the whole model again, with its own config.json"
-            );
+            let problem = match self.is_gguf {
+                true => format!("the tensor that transformers calls {name} is missing; {REMEDY}"),
+                false => format!(
+                    "the tensor {name} is missing; download the whole model again, with its own config.json"
+                ),
+            };
             Error::checkpoint(&self.folder, problem)
         })
     }
@@ -143,7 +174,7 @@ fn read_header(path: &Path) -> Result<(Vec<u8>, Source)> {
     let problem = if start == b"version " {
         "this is a Git LFS pointer, not the weights; run `git lfs pull` in its folder".into()
     } else if start.starts_with(b"GGUF") {
-        "this is a GGUF file; Sluice reads safetensors, so use the model that it was made from".into()
+        "this is a GGUF file under another name; give its path in place of the folder's".into()
     } else if header_bytes > MAX_HEADER_BYTES {
         format!("this is not a safetensors file; {REMEDY}")
     } else if 8 + header_bytes > metadata.len() {
@@ -175,6 +206,7 @@ fn parse_header(header: &[u8], source: Source) -> Result<Vec<Tensor>> {
         Tensor {
             name,
             dtype: info.dtype,
+            block: None,
             shape: info.shape.iter().map(|&size| size as u64).collect(),
             span: Span { source: source.clone(), offset: data_start + start, bytes: end - start },
         }

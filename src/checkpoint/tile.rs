@@ -1,12 +1,12 @@
 //! A tile: a range of a matrix's rows with its scales, packed as shaders/common/tile.wgsl reads it.
 
-use std::ops::Range;
+use std::{ops::Range, sync::OnceLock};
 
 use super::{
     matrix::{Encoding, Matrix},
     reader::Span,
 };
-use crate::quant::{Format, TileHeader};
+use crate::quant::{BlockType, Format, TileHeader};
 
 #[derive(Clone, Debug)]
 pub struct TileLayout {
@@ -43,6 +43,14 @@ fn scaled(range: &Range<u64>, factor: u64) -> Range<u64> {
     range.start * factor..range.end * factor
 }
 
+/// Each tile carries its type's grid, since shaders cannot index a constant table cheaply.
+fn grid_of(kind: BlockType) -> Option<&'static Span> {
+    static GRIDS: [OnceLock<Span>; BlockType::ALL.len()] = [const { OnceLock::new() }; _];
+    let grid = kind.grid()?;
+    let place = BlockType::ALL.iter().position(|&other| other == kind)?;
+    Some(GRIDS[place].get_or_init(|| Span::in_memory(bytemuck::pod_collect_to_vec(&grid.words))))
+}
+
 impl Matrix {
     pub fn tile(&self, rows: Range<u32>) -> TileLayout {
         let stored_rows = u64::from(self.first_row + rows.start)..u64::from(self.first_row + rows.end);
@@ -52,6 +60,12 @@ impl Matrix {
             TileLayout { format: self.format(), rows, cols: self.cols, pieces: Vec::new(), bytes: 0, header };
         match &self.encoding {
             Encoding::Float(float) => _ = tile.place(self.data.slice(scaled(&weights, float.bytes()))),
+            Encoding::Block(kind) => {
+                tile.place(self.data.slice(scaled(&stored_rows, tile.format.row_bytes(self.cols))));
+                if let Some(grid) = grid_of(*kind) {
+                    header.table_at = tile.place(grid.clone());
+                }
+            }
             Encoding::Int8 { row_scales } => {
                 tile.place(self.data.slice(weights));
                 header.scales_at = tile.place(row_scales.slice(scaled(&stored_rows, 4)));

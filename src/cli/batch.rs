@@ -39,7 +39,7 @@ pub fn run(args: &Args) -> Outcome {
     let options = Options { parallel: Some(args.parallel.into()), ..args.model.options() };
     let input = Input::open(&args.input)?;
     let model = Model::locate(&args.model.model, &options)?;
-    args.answer.check_against(&model)?;
+    args.answer.template.check_against(&model.tokenizer)?;
     // Comparing opens both, which a pipe would not survive.
     if args.input.is_file()
         && args.output.is_file()
@@ -61,8 +61,8 @@ pub fn run(args: &Args) -> Outcome {
         input,
         output: results,
         usual: &usual,
-        system: args.answer.system.as_deref(),
-        is_raw: args.answer.raw,
+        system: args.answer.template.system.as_deref(),
+        is_raw: args.answer.template.raw,
         ignored: Default::default(),
         on_progress: &mut on_progress,
     }

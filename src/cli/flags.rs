@@ -1,9 +1,9 @@
 //! The flags that several commands share.
 
+use super::prompt_flags::PromptFlags;
 use std::{num::NonZeroU32, path::PathBuf};
 
 use clap::Args;
-use serde_json::{Map, Value};
 
 use super::outcome::{Failure, INTERRUPT, Outcome};
 use crate::{
@@ -12,12 +12,10 @@ use crate::{
         tables::{CacheType, MAX_DRAFT_ROWS},
     },
     compress::Compression,
-    engine::{Draft, Model, Options, Prompt, Request},
-    media::Media,
+    engine::{Draft, Options, Request},
     plan::{Mode, PageCache},
     sampling::Sampling,
     size::Size,
-    text::Message,
 };
 
 #[derive(Args)]
@@ -83,10 +81,10 @@ fn draft(text: &str) -> Result<Draft, &'static str> {
         "none" => Draft::None,
         "ngram" => Draft::Ngram,
         "mtp" => Draft::Mtp,
-        _ if text.contains(['/', '\\']) || std::path::Path::new(text).is_dir() => {
+        _ if text.contains(['/', '\\']) || std::path::Path::new(text).exists() => {
             Draft::Model(text.to_owned())
         }
-        _ => return Err("expected auto, none, ngram, mtp, a folder or a Hugging Face id"),
+        _ => return Err("expected auto, none, ngram, mtp, a folder, a GGUF file or a Hugging Face id"),
     })
 }
 
@@ -111,7 +109,7 @@ fn rate(text: &str) -> Result<Size, String> {
 #[derive(Args)]
 #[command(next_help_heading = "Memory and streaming")]
 pub struct ModelFlags {
-    /// A folder, or a Hugging Face id
+    /// A folder, a GGUF file, or a Hugging Face id with :QUANT for GGUF
     #[arg(help_heading = None)]
     pub model: String,
     /// The most tokens of prompt and answer [default: grow as needed]
@@ -209,11 +207,6 @@ impl ModelFlags {
     }
 }
 
-fn json_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text)
-        .map_err(|cause| format!("expected a JSON object, like {{\"name\": true}} ({cause})"))
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Answer")]
 pub struct AnswerFlags {
@@ -226,30 +219,14 @@ pub struct AnswerFlags {
     /// Go on past end tokens
     #[arg(long)]
     ignore_eos: bool,
-    /// Continue the text as it is, with no chat template and with control tokens parsed
-    #[arg(long, conflicts_with_all = ["system", "no_think", "reasoning_effort", "chat_template_kwargs"])]
-    pub raw: bool,
-    /// A system message
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub system: Option<String>,
-    /// Ask a reasoning model to answer without thinking first
-    #[arg(long)]
-    no_think: bool,
-    /// How long a reasoning model should think, in its template's words, such as low or medium
-    #[arg(long, value_name = "LEVEL")]
-    reasoning_effort: Option<String>,
-    /// More variables for the chat template
-    #[arg(long, value_name = "JSON", value_parser = json_object)]
-    chat_template_kwargs: Option<Map<String, Value>>,
+    #[command(flatten)]
+    pub template: PromptFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
 }
 
 #[derive(Args)]
-#[command(
-    next_help_heading = "Sampling (defaults come from the model's generation_config.json)",
-    allow_negative_numbers = true
-)]
+#[command(next_help_heading = "Sampling (the defaults are the model's own)", allow_negative_numbers = true)]
 struct SamplingFlags {
     /// 0 always takes the most probable token
     #[arg(long, visible_alias = "temp", value_name = "T")]
@@ -281,42 +258,10 @@ impl AnswerFlags {
             self.sampling;
         let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, seed };
         sampling.check().map_err(|error| Failure::Usage(error.to_string()))?;
-        let mut template_variables = self.chat_template_kwargs.clone().unwrap_or_default();
-        template_variables.extend(self.thinking().map(|(_, name, value)| (name.to_owned(), value)));
+        let template_variables = self.template.variables();
         let max_tokens = self.max_tokens;
         let stop = self.stop.clone();
         let ignore_eos = self.ignore_eos;
         Ok(Request { max_tokens, stop, ignore_eos, sampling, template_variables, ..Request::raw("") })
-    }
-
-    /// Each flag that was given, with the template variable that it sets.
-    fn thinking(&self) -> impl Iterator<Item = (&'static str, &'static str, Value)> {
-        let effort = self
-            .reasoning_effort
-            .clone()
-            .map(|level| ("--reasoning-effort", "reasoning_effort", level.into()));
-        self.no_think.then(|| ("--no-think", "enable_thinking", false.into())).into_iter().chain(effort)
-    }
-
-    /// Says which flags this model's template cannot honour.
-    pub fn check_against(&self, model: &Model) -> Outcome {
-        if self.system.is_some() && !model.tokenizer.has_chat_template() {
-            return Err(Failure::Usage(
-                "this model has no chat template, so it takes no --system; put the text in the prompt".into(),
-            ));
-        }
-        for (flag, ..) in self.thinking().filter(|(_, name, _)| !model.tokenizer.template_reads(name)) {
-            tracing::warn!("{flag} does nothing, because this model's chat template has no such switch");
-        }
-        Ok(())
-    }
-
-    pub fn prompt(&self, model: &Model, text: String, media: Vec<Media>) -> Prompt {
-        if media.is_empty() && (self.raw || !model.tokenizer.has_chat_template()) {
-            return Prompt::Raw(text);
-        }
-        Prompt::Chat(
-            self.system.iter().map(Message::system).chain([Message::user(text).with_media(media)]).collect(),
-        )
     }
 }

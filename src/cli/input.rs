@@ -94,3 +94,9 @@ fn unless_interrupted<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     }
     Err(Error::Interrupted)
 }
+
+/// An editor or `echo` ends the text with a newline that is no part of the prompt.
+pub fn read_prompt(file: Option<&Path>, max_bytes: usize) -> Result<String> {
+    let text = read_text(file, max_bytes)?;
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}

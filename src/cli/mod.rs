@@ -11,11 +11,13 @@ mod outcome;
 mod output;
 mod perplexity;
 mod plan;
+mod prompt_flags;
 mod pull;
 mod render_template;
 mod run;
 mod serve;
 mod synthesize;
+mod tokenize;
 
 use std::process::ExitCode;
 
@@ -28,6 +30,7 @@ const EXAMPLES: &str = "\
 Examples:
   sluice run HuggingFaceTB/SmolLM2-135M-Instruct -p \"What is the capital of France?\"
   sluice run ./my-model --vram 3.5GiB -f prompt.txt
+  sluice run unsloth/Qwen3-8B-GGUF:Q4_K_M \"Why is the sky blue?\"
   sluice plan unsloth/Meta-Llama-3.1-70B-Instruct-bnb-4bit
   sluice chat unsloth/Qwen3-8B-unsloth-bnb-4bit --no-think
   sluice serve ./my-model --port 8080
@@ -68,6 +71,9 @@ enum Command {
     Plan(plan::Args),
     /// Score a text by how well a model predicts it
     Perplexity(perplexity::Args),
+    /// Show the tokens of a prompt
+    #[command(after_help = "Example:\n  sluice tokenize MODEL --raw -p \"Hello, world\"")]
+    Tokenize(tokenize::Args),
     /// List the cards, with their memory and features
     Devices(devices::Args),
     /// Prove this card's kernels and upload paths right, and write a report
@@ -103,6 +109,7 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => print_completions(shell),
         Command::Perplexity(args) => perplexity::run(args),
         Command::Batch(args) => batch::run(&args),
+        Command::Tokenize(args) => tokenize::run(args),
         Command::Plan(args) => plan::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Bench(command) => bench::run(command),

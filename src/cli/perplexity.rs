@@ -20,6 +20,9 @@ pub struct Args {
     /// The text, or - for standard input
     #[arg(short, long)]
     file: PathBuf,
+    /// Score as llama.cpp does: only the second half of each whole window
+    #[arg(long)]
+    second_halves: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -39,7 +42,8 @@ pub fn run(args: Args) -> Outcome {
     let tokens = model.tokenizer.encode_raw(&text)?;
     let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     let mut progress = Progress::new();
-    let score = engine.perplexity(&tokens, window, &mut |share| progress.show("text", share))?;
+    let score =
+        engine.perplexity(&tokens, window, args.second_halves, &mut |share| progress.show("text", share))?;
     if args.json {
         progress.clear();
         return Ok(output::print_json(&score)?);

@@ -5,14 +5,18 @@ use crate::checkpoint::{
     Tensors,
     hub::{HubOptions, Repository},
 };
+use crate::engine::{Options, Sources};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id
+    /// A Hugging Face id, with :QUANT for GGUF, or a URL there
     model: String,
     /// Check the cached files against the hub's digests, and replace damaged ones
     #[arg(long)]
     verify: bool,
+    /// Leave out the vision tower that is published beside a GGUF model
+    #[arg(long)]
+    text_only: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -26,13 +30,24 @@ pub fn run(args: &Args) -> Outcome {
     if args.verify {
         repository.verify()?;
     }
+    let wanted = Options { text_only: args.text_only, ..Options::default() };
+    let companions = match repository.gguf() {
+        Some(_) => Sources::read(&repository, &wanted)?.companions.files(),
+        None => Vec::new(),
+    };
     repository.download_weights()?;
+    repository.download_files(&companions)?;
     let folder = repository.folder();
-    let bytes: u64 = Tensors::open(folder)?.iter().map(|tensor| tensor.span.bytes).sum();
+    let file = repository.gguf().map(|files| folder.join(&files.parts[0]));
+    let bytes: u64 = Tensors::survey(&repository)?.iter().map(|tensor| tensor.span.bytes).sum();
     if args.json {
-        output::print_json(&serde_json::json!({"folder": folder.to_string_lossy(), "weight_bytes": bytes}))?;
+        let mut report = serde_json::json!({"folder": folder.to_string_lossy(), "weight_bytes": bytes});
+        if let Some(file) = &file {
+            report["file"] = file.to_string_lossy().into();
+        }
+        output::print_json(&report)?;
     } else {
-        output::print(format_args!("{}\n", folder.display()))?;
+        output::print(format_args!("{}\n", file.as_deref().unwrap_or(folder).display()))?;
     }
     Ok(())
 }

@@ -71,9 +71,7 @@ impl Args {
         let mut parts = Vec::from_iter(self.prompt.iter().chain(&self.question).cloned());
         let files = self.file.iter().map(|file| Some(file.as_path()));
         for file in files.chain(self.reads_stdin().then_some(None)) {
-            let text = input::read_text(file, max_bytes)?;
-            // An editor or `echo` ends the text with a newline that is no part of the prompt.
-            parts.push(text.strip_suffix('\n').unwrap_or(&text).to_owned());
+            parts.push(input::read_prompt(file, max_bytes)?);
         }
         parts.retain(|part| !part.is_empty());
         Ok(parts.join("\n\n"))
@@ -90,7 +88,7 @@ pub fn run(args: Args) -> Outcome {
     let mut request = args.answer.request()?;
     let options = Options { timeline: args.trace.is_some(), ..args.model.options() };
     let model = Model::locate(&args.model.model, &options)?;
-    args.answer.check_against(&model)?;
+    args.answer.template.check_against(&model.tokenizer)?;
     if !args.image.is_empty() || !args.video.is_empty() {
         model.check_sees()?;
     }
@@ -100,11 +98,13 @@ pub fn run(args: Args) -> Outcome {
     let media = media.collect::<Result<Vec<_>>>()?;
     let text = args.text(model.max_prompt_bytes())?;
     // A raw prompt may be no more than the start token that the tokenizer adds.
-    if text.is_empty() && media.is_empty() && (!args.answer.raw || model.tokenizer.encode_raw("")?.is_empty())
+    if text.is_empty()
+        && media.is_empty()
+        && (!args.answer.template.raw || model.tokenizer.encode_raw("")?.is_empty())
     {
         return Err(Failure::Usage("the prompt is empty; give some text".into()));
     }
-    request.prompt = args.answer.prompt(&model, text, media);
+    request.prompt = args.answer.template.prompt(&model.tokenizer, text, media);
     let prompt = model.encode_text(&request)?;
     if let Some(path) = &args.trace {
         // Finds out now, and not after the run, whether the file can be written.

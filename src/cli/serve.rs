@@ -77,7 +77,7 @@ fn take_sigterm_as_ctrl_c() {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    if args.answer.raw {
+    if args.answer.template.raw {
         return Err(Failure::Usage("the server takes no --raw; send raw text to /v1/completions".into()));
     }
     #[cfg(unix)]
@@ -102,7 +102,7 @@ pub fn run(args: &Args) -> Outcome {
         ..args.model.options()
     };
     let model = Model::locate(&args.model.model, &options)?;
-    args.answer.check_against(&model)?;
+    args.answer.template.check_against(&model.tokenizer)?;
     let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     engine.prepare(1, 1)?;
 
@@ -114,7 +114,7 @@ pub fn run(args: &Args) -> Outcome {
         max_body_bytes: args.max_body.0 as usize,
         keep_alive: args.keep_alive,
         patience: args.client_timeout,
-        system: args.answer.system.clone(),
+        system: args.answer.template.system.clone(),
         usual,
     };
     output::note(format_args!("serving {} at http://{address}/v1", settings.model_name));

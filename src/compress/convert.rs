@@ -163,7 +163,8 @@ mod tests {
 
     fn quantized(source: Stored, compression: Compression) -> Result<Stored> {
         let weights = source.into_iter().map(|(name, dtype, shape, bytes)| {
-            let source = Tensor { name: name.clone(), dtype, shape, span: Span::in_memory(bytes) };
+            let source =
+                Tensor { block: None, name: name.clone(), dtype, shape, span: Span::in_memory(bytes) };
             let float = source.float().unwrap();
             Conversion { name, source, treatment: Treatment::Quantize(compression, float) }
         });

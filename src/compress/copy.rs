@@ -28,6 +28,12 @@ pub struct Compressor {
 impl Compressor {
     /// Refuses what the config alone rules out, before any download.
     pub fn check(&self, config: &Config) -> Result<()> {
+        if config.is_gguf && (self.compression.is_some() || self.head) {
+            return Err(Error::InvalidInput(
+                "a GGUF file runs as it is, and cannot be compressed; choose a smaller quantization of it"
+                    .into(),
+            ));
+        }
         if self.compression.is_some() && config.section("quantization_config")?.is_some() {
             return Err(recipe::already_quantized());
         }

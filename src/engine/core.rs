@@ -24,7 +24,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Opens a folder or a Hugging Face id, downloading what is missing.
+    /// Opens a folder, a GGUF file or a Hugging Face id (with `:QUANT` for GGUF), downloading what is missing.
     ///
     /// This reads only headers. The first request loads the weights while it computes.
     pub fn open(model: &str, options: &Options) -> Result<Self> {
@@ -44,7 +44,7 @@ impl Engine {
     ) -> Result<Self> {
         // An earlier engine on this device may have left its own.
         device.ledger().set_budget(u64::MAX);
-        let tensors = model.download()?;
+        let mut tensors = model.download()?;
         let mut planner = model.planner(&tensors, &**device, options)?;
         let budget = planner.machine.vram_bytes;
         let draft_plan = DraftPlan::new(&model, &tensors, &mut planner, options, true)?;
@@ -52,6 +52,7 @@ impl Engine {
         tune_if_new(&**device, matrices, budget, &options.interrupt)?;
         let speculation = draft_plan.start(&planner, device, options)?;
         model.identity = Identity::of(&tensors);
+        tensors.add(model.companions.tower_tensors(&model.repository)?)?;
         model.vision =
             Vision::find(model.repository.folder(), &model.config, &tensors, &planner, options.max_pixels)?
                 .map(Arc::new);

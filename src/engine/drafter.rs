@@ -148,7 +148,8 @@ fn small_model(
     options: &Options,
     download: bool,
 ) -> Result<Planner> {
-    let small = Model::locate(name, &hub_options(options))?;
+    let small =
+        Model::locate(name, &Options { text_only: true, draft: Draft::None, ..hub_options(options) })?;
     if let Some(difference) = model.tokenizer.difference_from(&small.tokenizer) {
         return Err(Error::InvalidInput(format!(
             "{name} cannot draft for this model, because its tokenizer differs: {difference}; choose a smaller model of the same family"
@@ -171,12 +172,22 @@ fn mtp_head(
     // A family that has no head is refused before anything is downloaded for one.
     model::mtp_program(&model.config, &main.program, head_rows, &|_| false)?;
     let mut tensors = tensors.clone();
-    if let Some(name) = &options.mtp_from {
-        let repository = Repository::locate(name, &hub_options(options).hub())?;
-        if download {
-            repository.download_tensors(model::MTP_PREFIX)?;
+    let elsewhere = match (&options.mtp_from, &model.companions.mtp_head) {
+        (Some(name), _) => {
+            let repository = Repository::locate(name, &hub_options(options).hub())?;
+            if download {
+                repository.download_tensors(model::MTP_PREFIX)?;
+            }
+            Some(Tensors::survey_part(&repository, model::MTP_PREFIX)?)
         }
-        tensors.replace(model::MTP_PREFIX, Tensors::survey_part(&repository, model::MTP_PREFIX)?);
+        (None, Some(file)) => Some(Tensors::in_gguf(&model.repository, std::slice::from_ref(file))?),
+        (None, None) => None,
+    };
+    let mut config = model.config.clone();
+    if let Some(head) = elsewhere {
+        // Its norms are stored in its own container's way.
+        config.is_gguf = head.is_gguf();
+        tensors.replace(model::MTP_PREFIX, head);
     }
     if !tensors.iter().any(|tensor| tensor.name.starts_with(model::MTP_PREFIX)) {
         return Err(Error::Unsupported(format!(
@@ -185,5 +196,5 @@ fn mtp_head(
         )));
     }
     let has = |name: &str| tensors.find(name).is_some();
-    drafting_planner(model::mtp_program(&model.config, &main.program, head_rows, &has)?, &tensors, main)
+    drafting_planner(model::mtp_program(&config, &main.program, head_rows, &has)?, &tensors, main)
 }

@@ -10,6 +10,7 @@ mod options;
 mod perplexity;
 mod report;
 mod request;
+mod sources;
 #[cfg(test)]
 mod tests;
 
@@ -21,3 +22,4 @@ pub use model::Model;
 pub use options::{Draft, Options};
 pub use report::{Drafting, Placement, Profile, Report};
 pub use request::{Prompt, Request};
+pub use sources::{Sources, open_tokenizer};

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{identity::Identity, options::Options};
+use super::{identity::Identity, options::Options, sources::Sources};
 use crate::{
     backend::Device,
-    checkpoint::{Config, Tensors, hub::Repository},
+    checkpoint::{Config, Tensors, gguf::Companions, hub::Repository},
     compress::{Compression, Compressor},
     error::{Error, Result},
     model::{self, Weights},
@@ -19,6 +19,7 @@ use crate::{
 
 pub struct Model {
     pub repository: Repository,
+    pub(super) companions: Companions,
     pub config: Config,
     pub tokenizer: Tokenizer,
     pub sampling: Sampling,
@@ -40,10 +41,10 @@ impl Model {
     pub fn locate(name: &str, options: &Options) -> Result<Self> {
         options.check()?;
         let repository = Repository::locate(name, &options.hub())?;
-        let config = Config::read(&repository.folder().join("config.json"))?;
-        let most = model::program(&config, &|_| false)?.max_context;
+        let mut sources = Sources::read(&repository, options)?;
+        let most = model::program(&sources.config, &|_| false)?.max_context;
         let compressor = options.compressor();
-        compressor.check(&config)?;
+        compressor.check(&sources.config)?;
         let (context, context_remedy) = match options.context {
             Some(context) if context > most => {
                 let problem =
@@ -53,8 +54,8 @@ impl Model {
             Some(context) if context < most => (context, "shorten the prompt or raise --context"),
             _ => (most, "that is the model's limit, so shorten the prompt"),
         };
-        let tokenizer = Tokenizer::open(repository.folder())?;
-        let generation = Config::read(&repository.folder().join("generation_config.json"))?;
+        let tokenizer = sources.take_tokenizer(&repository)?;
+        let Sources { config, generation, companions, .. } = sources;
         let mut end_tokens = generation.token_ids("eos_token_id")?;
         // A fine-tune's configs often name only its base model's.
         end_tokens.extend(tokenizer.end_token());
@@ -64,6 +65,7 @@ impl Model {
         let sampling = Sampling::from_config(&generation)?;
         Ok(Self {
             repository,
+            companions,
             config,
             turn_end_tokens: tokenizer.turn_end_tokens(),
             tokenizer,
@@ -81,8 +83,11 @@ impl Model {
     /// The tensors to run, compressed first if the options ask for it.
     pub fn download(&self) -> Result<Tensors> {
         self.repository.download_weights()?;
+        self.repository.download_files(&self.companions.files())?;
         let folder = self.repository.folder();
-        self.compressor.apply(folder, &self.config, Tensors::open(folder)?)
+        let source =
+            if self.config.is_gguf { Tensors::survey(&self.repository)? } else { Tensors::open(folder)? };
+        self.compressor.apply(folder, &self.config, source)
     }
 
     /// What `download` would make of the model's own tensors, or `None` if it would have to compress.

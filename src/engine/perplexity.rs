@@ -13,7 +13,7 @@ use crate::{
 #[derive(Debug, Serialize)]
 pub struct Perplexity {
     pub perplexity: f64,
-    /// Every token but each window's first.
+    /// Of each window, every token but the first, or its second half.
     pub scored_tokens: usize,
     pub window: usize,
     pub device: DeviceInfo,
@@ -25,6 +25,7 @@ impl Engine {
         &mut self,
         tokens: &[u32],
         window: usize,
+        second_halves: bool,
         progress: &mut dyn FnMut(f32),
     ) -> Result<Perplexity> {
         if tokens.len() < 2 {
@@ -33,29 +34,44 @@ impl Engine {
             ));
         }
 
+        let least = if second_halves { window.max(3) } else { 2 };
+        if tokens.len() < least {
+            return Err(Error::InvalidInput(format!(
+                "the text's {} tokens fill no window; lower --context",
+                tokens.len()
+            )));
+        }
+        let start = if second_halves { self.model.tokenizer.encode_raw("")? } else { Vec::new() };
+        let unscored = if second_halves { window / 2 } else { 0 };
         let mut total = 0.0;
         let mut scored_tokens = 0;
-        for (index, part) in tokens.chunks(window).enumerate().filter(|(_, part)| part.len() > 1) {
+        for (index, part) in tokens.chunks(window).enumerate().filter(|(_, part)| part.len() >= least) {
+            let part = Vec::from_iter(start.iter().chain(part.iter().skip(start.len())).copied());
             let sequence = self.scheduler.runtime.kv.open(&[], window.min(tokens.len()) as u32);
-            let scored = self.score(sequence, part, &mut |done| {
+            let logprobs = self.score(sequence, &part, &mut |done| {
                 progress(((index * window) as f32 + done) / tokens.len() as f32)
             });
             self.scheduler.runtime.kv.close(sequence);
-            total += scored?;
-            scored_tokens += part.len() - 1;
+            total += logprobs?[unscored..].iter().map(|&logprob| f64::from(logprob)).sum::<f64>();
+            scored_tokens += part.len() - 1 - unscored;
         }
         let perplexity = (-total / scored_tokens as f64).exp();
         Ok(Perplexity { perplexity, scored_tokens, window, device: self.device().clone() })
     }
 
-    /// The sum of the log-probabilities of all the tokens but the first.
-    fn score(&mut self, sequence: SequenceId, tokens: &[u32], progress: &mut dyn FnMut(f32)) -> Result<f64> {
+    /// The log-probabilities of all the tokens but the first.
+    fn score(
+        &mut self,
+        sequence: SequenceId,
+        tokens: &[u32],
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Vec<f32>> {
         let inputs = &tokens[..tokens.len() - 1];
         let retention = self.scheduler.policy.retention();
         let mut forward =
             self.scheduler.runtime.reserve(&[], PassSize::new(inputs.len(), inputs.len()), retention)?;
         let rows = forward.capacity().logit_rows as usize;
-        let mut total = 0.0;
+        let mut all = Vec::new();
         for ((part, targets), done) in
             inputs.chunks(rows).zip(tokens[1..].chunks(rows)).zip((0..).step_by(rows))
         {
@@ -65,9 +81,9 @@ impl Engine {
             {
                 let logprobs =
                     output.summaries.iter().zip(output.logits).map(|(summary, logit)| summary.logprob(logit));
-                total += logprobs.map(f64::from).sum::<f64>();
+                all.extend(logprobs);
             }
         }
-        Ok(total)
+        Ok(all)
     }
 }

@@ -44,7 +44,7 @@ pub fn warn_of_unread(program: &Program, tensors: &Tensors) {
     });
     if let Some(name) = unread {
         tracing::warn!(
-            "config.json has no use for the tensor {name}, so answers may be wrong; use the config that came \
+            "the model's config has no use for the tensor {name}, so answers may be wrong; use the config that came \
              with these weights"
         );
     }

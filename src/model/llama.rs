@@ -18,6 +18,8 @@ struct Switches {
     output_bias: bool,
     mlp_bias: bool,
     head_norm: bool,
+    /// The GGUF converter reorders the rows of queries and keys, but not Qwen's.
+    keeps_row_order: bool,
     head_width: Option<u32>,
     /// For each layer; empty if none has one.
     windows: Vec<Option<u32>>,
@@ -103,7 +105,7 @@ fn qwen_switches(config: &Config) -> Result<Switches> {
     let sliding = blocks::layer_types(config, layers, "sliding_attention")?
         .unwrap_or_else(|| (0..layers).map(|layer| layer >= first_sliding).collect());
     let windows = sliding.into_iter().map(|slides| window.filter(|_| slides)).collect();
-    Ok(Switches { windows, default_context: 32_768, ..Switches::default() })
+    Ok(Switches { windows, keeps_row_order: true, default_context: 32_768, ..Switches::default() })
 }
 
 fn program(config: &Config, has: HasTensor, switches: &Switches) -> Result<Program> {
@@ -111,6 +113,8 @@ fn program(config: &Config, has: HasTensor, switches: &Switches) -> Result<Progr
     let shape = blocks::attention_shape(config, switches.head_width)?;
     let (rope, context) = rope::read(config, shape.head_width, None, switches.default_context)?;
     let norm = Norm::read(config, "rms_norm_eps", 1e-6)?;
+    let pairing =
+        if config.is_gguf && !switches.keeps_row_order { Pairing::Adjacent } else { Pairing::Halves };
 
     let mut b = blocks::begin("model.embed_tokens", config.size("vocab_size")?, config.size("hidden_size")?);
     for index in 0..blocks::layer_count(config, "num_hidden_layers")? {
@@ -119,7 +123,7 @@ fn program(config: &Config, has: HasTensor, switches: &Switches) -> Result<Progr
         let shape = AttentionShape { window: switches.windows.get(index).copied().flatten(), ..shape };
         let attention = Attention {
             head_norm: switches.head_norm.then(|| (norm, module.clone())),
-            ..Attention::separate(shape, Pairing::Halves, &module, switches.input_bias)
+            ..Attention::separate(shape, pairing, &module, switches.input_bias)
         };
         let normed = norm.residual(&mut b, &format!("{layer}.input_layernorm"));
         let mixed = attention.apply(&mut b, normed, &rope);

@@ -57,7 +57,8 @@ pub fn program(config: &Config, has: HasTensor) -> Result<Program> {
 
 /// The program for these tensors, none of whose layers it may leave out.
 pub fn program_for(config: &Config, tensors: &Tensors) -> Result<Program> {
-    let program = program(config, &|name| tensors.find(name).is_some())?;
+    let mut program = program(config, &|name| tensors.find(name).is_some())?;
+    program.ropes.iter_mut().try_for_each(|rope| rope::apply_stored_divisors(rope, tensors))?;
     leftovers::check_depth(config, &program, tensors)?;
     Ok(program)
 }

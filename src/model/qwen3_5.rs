@@ -34,7 +34,9 @@ impl<'a> Parts<'a> {
         config.only("output_gate_type", &["swish".into(), "silu".into()])?;
         let plain_norm = Norm::read(&config, "rms_norm_eps", 1e-6)?;
         let shape = blocks::attention_shape(&config, Some(256))?;
-        let norm = Norm { transform: Transform::PlusOne, ..plain_norm };
+        // The GGUF converter has added the one already.
+        let norm =
+            if config.is_gguf { plain_norm } else { Norm { transform: Transform::PlusOne, ..plain_norm } };
         let mut experts = None;
         if whole.require::<String>("model_type")?.contains("moe") {
             let routed = experts.insert(Experts::read(&config, "moe_intermediate_size", true)?);
@@ -48,13 +50,7 @@ impl<'a> Parts<'a> {
     fn layer(&self, b: &mut Builder, layer: &str, index: usize, is_recurrent: bool) -> Result<()> {
         let normed = self.norm.residual(b, &format!("{layer}.input_layernorm"));
         if is_recurrent {
-            delta_net(
-                b,
-                &format!("{layer}.linear_attn"),
-                normed,
-                delta_shape(&self.config)?,
-                self.plain_norm,
-            );
+            delta_net(b, &format!("{layer}.linear_attn"), normed, &self.config, self.plain_norm)?;
         } else {
             let module = format!("{layer}.self_attn");
             let biased = self.config.flag("attention_bias", false)?;
@@ -137,6 +133,7 @@ fn delta_shape(config: &Config) -> Result<DeltaShape> {
         value_heads: config.size("linear_num_value_heads")?,
         value_width: config.size("linear_value_head_dim")?,
         taps: config.size_or("linear_conv_kernel_dim", 4)?,
+        is_tiled: config.is_gguf,
     };
     config.only("linear_conv_kernel_dim", &[2, 3, 4, 5, 6, 7, 8].map(Into::into))?;
     blocks::check_heads(config, shape.value_heads, shape.key_heads, shape.key_width)?;
@@ -144,7 +141,9 @@ fn delta_shape(config: &Config) -> Result<DeltaShape> {
     Ok(shape)
 }
 
-fn delta_net(b: &mut Builder, module: &str, normed: ActivationId, shape: DeltaShape, norm: Norm) {
+fn delta_net(b: &mut Builder, module: &str, normed: ActivationId, config: &Config, norm: Norm) -> Result<()> {
+    let shape = delta_shape(config)?;
+    let to_rate = if config.is_gguf { Transform::None } else { Transform::NegatedExp };
     let linear = |name| Linear::new(format!("{module}.{name}"), false);
     let weight = |name, shape: &[u32]| Weight::whole(format!("{module}.{name}"), shape);
     let value_width = shape.value_heads * shape.value_width;
@@ -161,11 +160,12 @@ fn delta_net(b: &mut Builder, module: &str, normed: ActivationId, shape: DeltaSh
         strength,
         output,
         taps: b.vector(weight("conv1d.weight", &[shape.channels(), 1, shape.taps]), Transform::None),
-        decay_rate: b.vector(weight("A_log", &[shape.value_heads]), Transform::NegatedExp),
+        decay_rate: b.vector(weight("A_log", &[shape.value_heads]), to_rate),
         decay_bias: b.vector(weight("dt_bias", &[shape.value_heads]), Transform::None),
         shape,
     };
     b.push(op);
     norm.onto(b, &format!("{module}.norm"), shape.value_width, output, gate, Combine::Gate);
     linear("out_proj").onto(b, gate, RESIDUAL, Combine::Add);
+    Ok(())
 }

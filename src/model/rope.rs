@@ -2,7 +2,12 @@
 
 use std::f64::consts::TAU;
 
-use crate::{checkpoint::Config, error::Result, program::Rope};
+use crate::{
+    checkpoint::{Config, FileReader, Tensors, gguf::ROPE_DIVISORS},
+    error::Result,
+    program::Rope,
+    small_file::REMEDY,
+};
 
 /// Each step is rounded to single precision, as in transformers: at position 100,000 the last bit
 /// of a frequency is a hundredth of a radian.
@@ -73,6 +78,19 @@ pub fn read(
         return Err(config.wrong("the rope scaling gives no finite frequencies".into()));
     }
     Ok((rope, context))
+}
+
+/// A GGUF file holds Llama 3's scaling as a tensor.
+pub fn apply_stored_divisors(rope: &mut Rope, tensors: &Tensors) -> Result<()> {
+    let Some(tensor) = tensors.find(ROPE_DIVISORS).filter(|_| !tensors.headers_only) else { return Ok(()) };
+    let (span, float) = tensors.floats(ROPE_DIVISORS, &[rope.frequencies.len() as u32])?;
+    let mut divisors = Vec::new();
+    float.decode(&FileReader::default().read_all(&span)?, &mut divisors);
+    if !divisors.iter().all(|&divisor| divisor.is_normal() && divisor > 0.0) {
+        return Err(tensor.fault(format_args!("has a value that is not positive; {REMEDY}")));
+    }
+    rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    Ok(())
 }
 
 /// Deals the pairs out to time, height and width in turn, while each has some of its section left.

@@ -3,25 +3,24 @@
 use rayon::prelude::*;
 
 use crate::{
-    checkpoint::{FileReader, Matrix, Span, Tensors},
+    checkpoint::{FileReader, Matrix, Span, Tensors, TileLayout},
     error::{Error, Result},
     program::{Program, Transform, VectorId, Weight},
-    quant::Float,
+    quant::{Float, Tile},
 };
 
-/// Rows that the host reads and decodes itself.
-struct HostRows {
+/// A vector, which the host reads and decodes itself.
+struct StoredVector {
     span: Span,
     float: Float,
-    row_bytes: u64,
 }
 
-impl HostRows {
+impl StoredVector {
     fn find(tensors: &Tensors, weight: &Weight) -> Result<Self> {
         let (span, float) = tensors.floats(&weight.name, &weight.stored_shape)?;
         let row_bytes = u64::from(weight.cols()) * float.bytes();
         let rows = u64::from(weight.rows.start) * row_bytes..u64::from(weight.rows.end) * row_bytes;
-        Ok(Self { span: span.slice(rows), float, row_bytes })
+        Ok(Self { span: span.slice(rows), float })
     }
 
     fn values(&self) -> u64 {
@@ -34,20 +33,24 @@ pub struct Weights {
     pub experts: Vec<Matrix>,
     /// Of both.
     pub stored_bytes: u64,
-    embedding: HostRows,
+    embedding: Matrix,
     /// Each with its place among all the vectors' values.
-    vectors: Vec<(HostRows, Transform, u32)>,
+    vectors: Vec<(StoredVector, Transform, u32)>,
 }
 
 impl Weights {
     pub fn find(program: &Program, tensors: &Tensors) -> Result<Self> {
-        let embedding = HostRows::find(tensors, &program.embedding)?;
+        let Weight { name, stored_shape, .. } = &program.embedding;
+        if tensors.get(name)?.block.is_none() {
+            tensors.floats(name, stored_shape)?;
+        }
+        let embedding = tensors.matrix(name, stored_shape, 1, &mut FileReader::default())?;
         let matrices = find_matrices(&program.matrices, tensors)?;
         let experts = find_matrices(&program.experts, tensors)?;
         let mut vectors = Vec::new();
         let mut at = 0;
         for (weight, transform) in &program.vectors {
-            let rows = HostRows::find(tensors, weight)?;
+            let rows = StoredVector::find(tensors, weight)?;
             let values = rows.values() as u32;
             vectors.push((rows, *transform, at));
             at += values;
@@ -86,12 +89,14 @@ impl Weights {
 
     /// Appends a token's row of the embedding, which is looked up in the file and never uploaded whole.
     pub fn embed(&self, token: u32, files: &mut FileReader, values: &mut Vec<f32>) -> Result<()> {
-        let HostRows { span, float, row_bytes } = &self.embedding;
-        let start = u64::from(token) * row_bytes;
-        if start >= span.bytes {
-            return Err(unknown_token(token, span.bytes / row_bytes));
+        if token >= self.embedding.rows {
+            return Err(unknown_token(token, self.embedding.rows.into()));
         }
-        float.decode(&files.read_all(&span.slice(start..start + row_bytes))?, values);
+        let TileLayout { format, header, pieces, cols, .. } = self.embedding.tile(token..token + 1);
+        let start = values.len();
+        values.resize(start + cols as usize, 0.0);
+        Tile { format, header: &header, bytes: &files.read_all(&pieces[0].1)? }
+            .decode_row(0, &mut values[start..]);
         Ok(())
     }
 }

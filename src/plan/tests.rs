@@ -24,7 +24,7 @@ fn imagine(program: &Program, format: Format) -> Tensors {
     let mut add = |name: String, dtype: Dtype, shape: &[u64]| {
         let bytes = shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8;
         let span = Span { source: source.clone(), offset: 0, bytes };
-        tensors.push(Tensor { name, dtype, shape: shape.into(), span });
+        tensors.push(Tensor { block: None, name, dtype, shape: shape.into(), span });
     };
     let (head, linears) = program.matrices.split_last().unwrap();
     let plain = program.vectors.iter().map(|vector| &vector.0).chain([head, &program.embedding]);
@@ -35,6 +35,7 @@ fn imagine(program: &Program, format: Format) -> Tensors {
         let shape = Vec::from_iter(weight.stored_shape.iter().map(|&n| u64::from(n)));
         let count: u64 = shape.iter().product();
         match format {
+            Format::Block(_) => unreachable!("safetensors has no blocks"),
             Format::F32 => add(name.clone(), Dtype::F32, &shape),
             Format::F16 | Format::Bf16 => add(name.clone(), Dtype::BF16, &shape),
             Format::Int8 => {
@@ -117,7 +118,7 @@ fn seeded(random: &mut Random) -> (Planner, Demand) {
         "linear_num_key_heads": 2, "linear_key_head_dim": 16,
         "linear_num_value_heads": 4, "linear_value_head_dim": 32,
     });
-    let mut planner = planner(config, pick(random, &Format::ALL), 0);
+    let mut planner = planner(config, pick(random, &Format::SAFETENSORS), 0);
     planner.settings = Settings {
         mode: pick(random, &[Mode::Auto, Mode::Auto, Mode::Resident, Mode::Stream]),
         layers_per_batch: pick(random, &[None, None, None, Some(1), Some(3), Some(100)]),

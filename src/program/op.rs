@@ -35,9 +35,16 @@ pub struct DeltaShape {
     pub value_heads: u32,
     pub value_width: u32,
     pub taps: u32,
+    /// Value heads take the key heads in turn, as in GGUF files, and not in runs.
+    pub is_tiled: bool,
 }
 
 impl DeltaShape {
+    /// So many neighbouring value heads share a key head.
+    pub fn head_run(&self) -> u32 {
+        if self.is_tiled { 1 } else { self.value_heads / self.key_heads }
+    }
+
     /// All queries, then all keys, then all values.
     pub fn channels(&self) -> u32 {
         2 * self.key_heads * self.key_width + self.value_heads * self.value_width

@@ -82,16 +82,17 @@ impl<'a> Tile<'a> {
     /// Fills `weights` with one of the tile's rows.
     pub fn decode_row(&self, row: usize, weights: &mut [f32]) {
         let first = row * self.header.cols as usize;
-        for (col, weight) in weights.iter_mut().enumerate() {
-            let index = first + col;
-            *weight = match self.format {
-                Format::F32 => Float::F32.at(self.bytes, index),
-                Format::F16 => Float::F16.at(self.bytes, index),
-                Format::Bf16 => Float::Bf16.at(self.bytes, index),
-                Format::Nf4 | Format::Nf4Nested => self.four_bit(index),
-                Format::Int8 => f32::from(self.bytes[index] as i8) * self.int8_scale(row),
-                Format::Fp8 => e4m3(self.bytes[index]) * self.fp8_scale(row, col),
-            };
+        let mut fill = |weight: &dyn Fn(usize) -> f32| {
+            weights.iter_mut().enumerate().for_each(|(col, target)| *target = weight(col))
+        };
+        match self.format {
+            Format::F32 => fill(&|col| Float::F32.at(self.bytes, first + col)),
+            Format::F16 => fill(&|col| Float::F16.at(self.bytes, first + col)),
+            Format::Bf16 => fill(&|col| Float::Bf16.at(self.bytes, first + col)),
+            Format::Nf4 | Format::Nf4Nested => fill(&|col| self.four_bit(first + col)),
+            Format::Int8 => fill(&|col| f32::from(self.bytes[first + col] as i8) * self.int8_scale(row)),
+            Format::Fp8 => fill(&|col| e4m3(self.bytes[first + col]) * self.fp8_scale(row, col)),
+            Format::Block(kind) => kind.decode(&self.bytes[first / kind.weights() * kind.bytes()..], weights),
         }
     }
 }

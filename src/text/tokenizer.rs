@@ -10,7 +10,10 @@ use super::{
     template,
     vocabulary::{self, TokenizerConfig, unencodable},
 };
-use crate::error::{Error, Result};
+use crate::{
+    checkpoint::gguf,
+    error::{Error, Result},
+};
 
 const PIECE_BYTES: usize = 1 << 16;
 /// Cutting a text adds fewer tokens than this.
@@ -41,6 +44,23 @@ impl Tokenizer {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
         let vocabulary = vocabulary::load(folder, &mut config)?;
+        let configured = config.get("chat_template");
+        let sources =
+            [template::default_source(folder, configured), template::tool_use_source(folder, configured)];
+        Ok(Self::new(vocabulary, &config, sources))
+    }
+
+    pub fn from_gguf(file: gguf::Vocabulary) -> Result<Self> {
+        let (vocabulary, config) = vocabulary::gguf::load(file)?;
+        Ok(Self::new(vocabulary, &config, template::configured_sources(config.get("chat_template"))))
+    }
+
+    /// `templates` are the default one and that for tools.
+    fn new(
+        vocabulary: tokenizers::Tokenizer,
+        config: &TokenizerConfig,
+        templates: [Result<Option<String>>; 2],
+    ) -> Self {
         let named_tokens =
             config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
         let compile = |source: Result<Option<String>>| {
@@ -50,9 +70,8 @@ impl Tokenizer {
                 other => other.to_string(),
             }))
         };
-        let chat = compile(template::default_source(folder, config.get("chat_template")));
-        let tool_chat = compile(template::tool_use_source(folder, config.get("chat_template")));
-        Ok(Self { vocabulary: Arc::new(vocabulary), named_tokens, chat, tool_chat })
+        let [chat, tool_chat] = templates.map(compile);
+        Self { vocabulary: Arc::new(vocabulary), named_tokens, chat, tool_chat }
     }
 
     /// Whether the model has a chat template, even a broken one.

@@ -143,7 +143,7 @@ fn sized_matrix(harness: &mut Harness, format: Format, budget_bytes: u64) -> Res
     let seconds =
         seconds_per_call(&mut *harness.backend, Duration::ZERO, |backend, turn| case.run(backend, turn))?;
 
-    let row_bytes = u64::from(COLS * format.bits() / 8);
+    let row_bytes = format.row_bytes(COLS);
     let room = (budget_bytes / 3).min(256 * MIB);
     // So small a sample leaves most of a large GPU idle, and its time there is mostly latency.
     let affordable = (4.0 * EACH_METHOD.as_secs_f64() / seconds).clamp(1.0, 32.0) as u32 * SAMPLE_ROWS;

@@ -26,23 +26,10 @@ pub struct Preprocessor {
 }
 
 impl Preprocessor {
-    /// `kind` is `image` or `video`.
-    pub fn read(folder: &Path, kind: &str, patch_side: u32) -> Result<Self> {
-        let read = |name| Config::read(&folder.join(name));
-        let own = read(if kind == "video" {
-            "video_preprocessor_config.json"
-        } else {
-            "preprocessor_config.json"
-        })?;
-        let config = match read("processor_config.json")?.section(&format!("{kind}_processor"))? {
-            Some(config) => config,
-            None if own.fields.is_empty() => read("preprocessor_config.json")?,
-            None => own,
-        };
-        if config.fields.is_empty() {
-            let problem = "this file is missing, and pictures need it; copy it from the original model";
-            return Err(Error::checkpoint(&folder.join("preprocessor_config.json"), problem));
-        }
+    /// `kind` is `image` or `video`. A tower from a GGUF file has the processors' configs in its own.
+    pub fn read(folder: &Path, tower: &Config, kind: &str, patch_side: u32) -> Result<Self> {
+        let config =
+            tower.section(&format!("{kind}_processor"))?.map_or_else(|| stored_config(folder, kind), Ok)?;
         for (name, implemented) in [
             ("patch_size", patch_side),
             ("merge_size", MERGE),
@@ -111,6 +98,22 @@ impl Preprocessor {
         let step = f64::from(video.frames - 1) / f64::from(count - 1);
         (0..count).map(|index| (f64::from(index) * step).round_ties_even() as u32).collect()
     }
+}
+
+fn stored_config(folder: &Path, kind: &str) -> Result<Config> {
+    let read = |name| Config::read(&folder.join(name));
+    let own =
+        read(if kind == "video" { "video_preprocessor_config.json" } else { "preprocessor_config.json" })?;
+    let config = match read("processor_config.json")?.section(&format!("{kind}_processor"))? {
+        Some(config) => config,
+        None if own.fields.is_empty() => read("preprocessor_config.json")?,
+        None => own,
+    };
+    if config.fields.is_empty() {
+        let problem = "this file is missing, and pictures need it; copy it from the original model";
+        return Err(Error::checkpoint(&folder.join("preprocessor_config.json"), problem));
+    }
+    Ok(config)
 }
 
 fn values(config: &Config) -> Result<[[f32; 256]; 3]> {

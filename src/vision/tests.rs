@@ -1,15 +1,12 @@
+use crate::checkpoint::Config;
 use std::path::Path;
 
 use super::preprocess::Preprocessor;
 use crate::media::{Media, resize};
 
 fn preprocessor() -> Preprocessor {
-    Preprocessor::read(
-        &Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/qwen3_5-vision"),
-        "image",
-        16,
-    )
-    .unwrap()
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/qwen3_5-vision");
+    Preprocessor::read(&folder, &Config::new(&folder, Default::default()), "image", 16).unwrap()
 }
 
 #[test]

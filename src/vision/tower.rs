@@ -47,7 +47,7 @@ impl Tower {
         };
         let weights = Weights::find(&program, tensors)?;
         let planner = Planner::new(program, weights, settings, main.machine).with_vram(budget_beside(main));
-        let preprocessor = |kind| Preprocessor::read(folder, kind, patch_side);
+        let preprocessor = |kind| Preprocessor::read(folder, config, kind, patch_side);
         let preprocessors = [preprocessor("image")?, preprocessor("video")?];
         let mut tower = Self { planner, table_side, patch_side, most_tokens: 0, preprocessors };
         tower.plan(1)?;

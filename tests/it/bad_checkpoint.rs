@@ -186,7 +186,7 @@ fn an_option_that_changes_the_maths() {
 #[test]
 fn weights_in_another_format() {
     for (file, words) in [
-        ("model-q4_k_m.gguf", ["GGUF", "llama.cpp"]),
+        ("model-q4_k_m.gguf", ["GGUF", "truncated"]),
         ("adapter_config.json", ["adapter", "merge"]),
         ("pytorch_model.bin", ["pickles", "safetensors copy"]),
     ] {
@@ -198,7 +198,7 @@ fn weights_in_another_format() {
     }
     let model = Scratch::of(SMALL);
     model.write("model.gguf", "GGUF");
-    run(&model.path().join("model.gguf"), &["-p", "Hi"]).finish().assert_refused(1, &["GGUF", "llama.cpp"]);
+    run(&model.path().join("model.gguf"), &["-p", "Hi"]).finish().assert_refused(1, &["GGUF", "truncated"]);
     run(&model.path().join(WEIGHTS), &["-p", "Hi"]).finish().assert_refused(1, &["give the folder"]);
     run(&model.path().join("absent"), &["-p", "Hi"]).finish().assert_refused(1, &["no such folder"]);
 }

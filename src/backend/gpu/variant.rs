@@ -4,7 +4,10 @@ use std::sync::LazyLock;
 
 use minijinja::{Environment, UndefinedBehavior, syntax::SyntaxConfig};
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    quant::BlockType,
+};
 
 macro_rules! embed {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../../shaders/", $name)))),*] };
@@ -22,11 +25,16 @@ pub const SHADERS: &[(&str, &str)] = embed![
     "common/rows.wgsl",
     "common/tile.wgsl",
     "decode/bf16.wgsl",
+    "decode/blocks.wgsl",
+    "decode/blocks/grids.wgsl",
+    "decode/blocks/linear.wgsl",
+    "decode/blocks/tables.wgsl",
     "decode/f16.wgsl",
     "decode/f32.wgsl",
     "decode/four_bit.wgsl",
     "decode/fp8.wgsl",
     "decode/int8.wgsl",
+    "decode/lookup.wgsl",
     "delta_rule.wgsl",
     "dequantize.wgsl",
     "gelu.wgsl",
@@ -53,6 +61,9 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         .build();
     templates.set_syntax(syntax.expect("the delimiters are distinct"));
     templates.set_undefined_behavior(UndefinedBehavior::Strict);
+    for kind in BlockType::ALL {
+        templates.add_global(kind.name(), kind as u32);
+    }
     templates.set_loader(|name| {
         Ok(SHADERS.iter().find(|shader| shader.0 == name).map(|shader| shader.1.to_owned()))
     });

@@ -17,7 +17,11 @@ use std::os::unix::fs::symlink;
 #[cfg(windows)]
 use std::os::windows::fs::symlink_file as symlink;
 
-use super::{client::is_commit, files::CONFIG};
+use super::{
+    client::is_commit,
+    files::{CONFIG, names_below},
+    quantizations::is_gguf,
+};
 use crate::error::{Error, Result};
 
 pub struct Cache {
@@ -47,7 +51,10 @@ impl Cache {
     pub fn commit(&self, revision: &str) -> Option<String> {
         let stored = fs::read_to_string(self.root.join("refs").join(revision));
         let commit = stored.as_deref().unwrap_or(revision).trim();
-        (is_commit(commit) && self.snapshot(commit).join(CONFIG).is_file()).then(|| commit.to_owned())
+        let has_model = |names: Vec<String>| names.iter().any(|name| is_gguf(name));
+        let snapshot = self.snapshot(commit);
+        let is_there = || snapshot.join(CONFIG).is_file() || names_below(&snapshot).is_ok_and(has_model);
+        (is_commit(commit) && is_there()).then(|| commit.to_owned())
     }
 
     /// Writes nothing if nothing changes, so that a cache may be read-only.

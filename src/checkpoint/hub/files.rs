@@ -28,6 +28,16 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>> {
     names.map_err(Error::io("read", folder))
 }
 
+/// Also those in its folders, where large quantizations are published.
+pub fn names_below(folder: &Path) -> Result<Vec<String>> {
+    let mut names = names_in(folder)?;
+    for outer in names.clone() {
+        let inner = names_in(&folder.join(&outer)).unwrap_or_default();
+        names.extend(inner.into_iter().map(|name| format!("{outer}/{name}")));
+    }
+    Ok(names)
+}
+
 /// The folder's index, or `None` if it has none or a stale one.
 pub fn shard_names(folder: &Path) -> Result<Option<Index>> {
     current_index(folder, |name| folder.join(name).symlink_metadata().is_ok())
@@ -94,9 +104,6 @@ pub fn small_files(names: &[String]) -> Vec<&str> {
         .collect()
 }
 
-pub const GGUF_REMEDY: &str = "Sluice reads safetensors checkpoints, so use the model that the GGUF was made \
-                               from (or a bitsandbytes 4-bit copy of it), or run the GGUF with llama.cpp";
-
 /// Why a folder or repository with these files is no model that can be run, if it is not.
 pub fn unusable(names: &[String]) -> Option<String> {
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
@@ -114,13 +121,13 @@ pub fn unusable(names: &[String]) -> Option<String> {
         format!(
             "there is neither {SINGLE_SHARD} nor {INDEX} to say which files are the weights; download the index"
         )
-    } else if has_kind(&[".gguf"]) {
-        format!("the weights are in GGUF format only; {GGUF_REMEDY}")
     } else if has_kind(&[".bin", ".pth", ".pt", ".bin.index.json"]) {
         "the weights are PyTorch pickles (.bin) only, which can run code when read; use a safetensors copy, \
          or write one with transformers' `save_pretrained`"
             .into()
     } else {
-        format!("there are no weights here; a model has {CONFIG} and {SINGLE_SHARD}, or shards with an index")
+        format!(
+            "there are no weights here; a model has {CONFIG} and {SINGLE_SHARD}, or shards with an index, or is a .gguf file"
+        )
     })
 }

@@ -160,7 +160,7 @@ impl State {
             return refusal(401, "GatedRepo");
         }
         match (self.files.get(name), storage) {
-            (Some(file), Some(storage)) if name.ends_with(".safetensors") => {
+            (Some(file), Some(storage)) if name.ends_with(".safetensors") || name.ends_with(".gguf") => {
                 let etag = etag(file);
                 let bytes = self.claimed_bytes.unwrap_or(file.len() as u64);
                 let linked = format!("x-linked-etag: \"{etag}\"\r\nx-linked-size: {bytes}\r\n");

@@ -1,3 +1,4 @@
+use std::path::{Path, PathBuf};
 use std::{
     collections::BTreeSet,
     fs,
@@ -8,10 +9,13 @@ use std::{
 use tempfile::TempDir;
 
 use super::{
+    address::Address,
     mock::{ID, MockHub, TOKEN, etag},
     mock_proxy::MockProxy,
+    settings::Settings,
     *,
 };
+use crate::error::{Error, Result};
 
 const HEADER: &[u8] = br#"{"w":{"dtype":"U8","shape":[5000],"data_offsets":[0,5000]}}"#;
 const INDEX: &[u8] = br#"{"weight_map":{"a":"one.safetensors","b":"part/two.safetensors"}}"#;
@@ -48,7 +52,11 @@ impl Scene {
             "all_proxy" => self.all_proxy.as_ref().map(Into::into),
             _ => None,
         })?;
-        Repository::on_hub(id, &self.options, Settings { retry_pause: Duration::ZERO, ..settings })
+        Repository::on_hub(
+            &Address::parse(id, "").unwrap(),
+            &self.options,
+            Settings { retry_pause: Duration::ZERO, ..settings },
+        )
     }
 
     fn pull(&self) -> Result<PathBuf> {
@@ -231,7 +239,10 @@ fn verifying_needs_the_hub() {
     let folder = scene.pull().unwrap();
     scene.hub.state().down = true;
     assert_says(scene.locate(ID).unwrap().verify(), "cannot verify");
-    assert_says(Repository::in_folder(&folder).unwrap().verify(), "give a hub id");
+    assert_says(
+        Repository::locate(folder.to_str().unwrap(), &HubOptions::default()).unwrap().verify(),
+        "give a hub id",
+    );
 }
 
 #[test]
@@ -442,7 +453,7 @@ fn headers_and_ranges_are_read_without_a_download() {
 #[test]
 fn other_formats_are_named_in_folders_and_on_the_hub() {
     for (names, words) in [
-        (&["model.Q4_K_M.gguf"][..], "llama.cpp"),
+        (&["mmproj-F16.gguf"][..], "no model in GGUF format"),
         (&["adapter_config.json", "adapter_model.safetensors"], "merge_and_unload"),
         (&["config.json", "pytorch_model.bin"], "PyTorch pickles"),
         (&["config.json", "model-00001-of-00002.safetensors"], "download the index"),
@@ -463,7 +474,7 @@ fn paths_are_not_taken_for_hub_ids() {
     for path in ["./absent", "../absent", "/absent", "~/absent", "a/b/c", "absent/", r"C:\absent", ""] {
         assert_says(Repository::locate(path, &options), "no such folder");
     }
-    assert_says(Repository::locate("model.gguf", &options), "is a GGUF file");
+    assert_says(Repository::locate("model.gguf", &options), "no such file");
     assert_says(Repository::locate("Cargo.toml", &options), "give the folder");
 }
 
@@ -482,4 +493,31 @@ fn an_index_cannot_lead_outside_its_folder() {
         assert_says(names_of(&format!("{start}a.safetensors")), "inside the model's folder");
     }
     assert_says(names_of("model.py"), "no safetensors file");
+}
+
+#[test]
+fn of_a_gguf_repository_only_the_chosen_quantization_is_fetched() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures");
+    let large = fs::read(fixtures.join("gguf-llama-wide/model.gguf")).unwrap();
+    let parts = [1, 2, 3].map(|number| {
+        let name = format!("model-0000{number}-of-00003.gguf");
+        (format!("Q4_0/{name}"), fs::read(fixtures.join("gguf-llama-split").join(name)).unwrap())
+    });
+    let mut files = Vec::from_iter(parts.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])));
+    files.extend([("model-Q3_K_M.gguf", &large[..]), ("mmproj-F16.gguf", b"x"), ("config.json", b"{}")]);
+    let mut scene = Scene::with(&files);
+    assert_says(scene.locate(ID), &format!("{}  model-Q3_K_M.gguf", crate::size::Size(large.len() as u64)));
+
+    let surveyed = crate::checkpoint::Tensors::survey(&scene.locate("owner/model:q3_k_m").unwrap()).unwrap();
+    assert!(surveyed.headers_only && surveyed.find("lm_head.weight").is_some());
+    assert_eq!(scene.storage_ranges(), ["bytes=0-16383"]);
+    assert!(!scene.path("blobs").exists());
+
+    scene.locate("hf.co/owner/model:Q4_0").unwrap().download_weights().unwrap();
+    assert_eq!(fs::read_dir(scene.path("blobs")).unwrap().count(), parts.len());
+    scene.options.offline = true;
+    for name in ["owner/model:Q4_0", ID] {
+        assert!(!crate::checkpoint::Tensors::survey(&scene.locate(name).unwrap()).unwrap().headers_only);
+    }
+    assert_says(scene.locate("owner/model:Q3_K_M"), "in the cache: it has no GGUF file for `Q3_K_M`");
 }

@@ -179,7 +179,7 @@ fn tune_and_save(device: &Arc<dyn Device>, filter: &[String], duration: Duration
     let file = Tuning::file(gpu).ok_or_else(|| {
         Error::InvalidInput("a tuning could not be kept; set SLUICE_CACHE, and unset SLUICE_TUNING".into())
     })?;
-    let mut formats = Format::ALL.to_vec();
+    let mut formats = Vec::from_iter(Format::all());
     if formats.iter().any(|format| filter.iter().any(|word| word == format.name())) {
         formats.retain(|format| filter.iter().any(|word| word == format.name()));
     }

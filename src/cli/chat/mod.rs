@@ -50,7 +50,7 @@ struct Chat {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    if args.answer.raw {
+    if args.answer.template.raw {
         return Err(Failure::Usage("a chat needs the chat template; use --raw with `sluice run`".into()));
     }
     let start = Instant::now();
@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> Outcome {
     if !model.tokenizer.has_chat_template() {
         return Err(Error::Template("this model has none; continue a text with `sluice run`".into()).into());
     }
-    args.answer.check_against(&model)?;
+    args.answer.template.check_against(&model.tokenizer)?;
     let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
     engine.prepare(1, 1)?;
     output::note(format_args!("{} on {}; /help lists the commands", args.model.model, engine.device().name));
@@ -68,7 +68,7 @@ pub fn run(args: &Args) -> Outcome {
     let mut chat = Chat {
         engine,
         usual,
-        system: args.answer.system.clone(),
+        system: args.answer.template.system.clone(),
         turns: Vec::new(),
         media: Vec::new(),
         last: None,

@@ -11,7 +11,7 @@ use minijinja::{Environment, ErrorKind, State, syntax::SyntaxConfig, value::Serd
 use serde_json::{Value, json};
 
 pub use python::is_blank;
-pub use sources::{default_source, tool_use_source};
+pub use sources::{configured_sources, default_source, tool_use_source};
 
 use self::printing::{check_printable, invalid, printed};
 use super::message::{Message, Variables};

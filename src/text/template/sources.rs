@@ -59,3 +59,9 @@ pub fn tool_use_source(folder: &Path, configured: Option<&Value>) -> Result<Opti
     }
     Ok(named(&listed(folder, configured)?, "tool_use").map(str::to_owned))
 }
+
+/// The default template and the one for tools, of a model that has no folder.
+pub fn configured_sources(configured: Option<&Value>) -> [Result<Option<String>>; 2] {
+    ["default", "tool_use"]
+        .map(|name| Ok(configured.and_then(|templates| named(templates, name)).map(Into::into)))
+}

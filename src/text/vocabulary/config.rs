@@ -10,6 +10,10 @@ use crate::{error::Result, small_file};
 pub struct TokenizerConfig(Map<String, Value>);
 
 impl TokenizerConfig {
+    pub(super) fn new(entries: Map<String, Value>) -> Self {
+        Self(entries)
+    }
+
     pub fn read(folder: &Path) -> Result<Self> {
         let mut entries = small_file::read_object(&folder.join("tokenizer_config.json"))?;
         // transformers reads the older file only beside a config of the older kind.

@@ -1,8 +1,10 @@
 //! Loads whichever vocabulary a model ships as a `tokenizers` pipeline.
 
 mod config;
+pub mod gguf;
 mod merges;
 mod original;
+mod patterns;
 mod sentencepiece;
 mod tiktoken;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tokenizers::{AddedToken, Tokenizer, normalizers::NFC, processors::template::TemplateProcessing};
 
-use super::{config::TokenizerConfig, sentencepiece, tiktoken};
+use super::{config::TokenizerConfig, patterns, sentencepiece, tiktoken};
 use crate::{
     error::{Error, Result},
     small_file,
@@ -41,7 +41,7 @@ fn chatglm(bytes: &[u8]) -> tokenizers::Result<Tokenizer> {
 }
 
 fn glm4(bytes: &[u8]) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer = tiktoken::parse(bytes, &split_pattern(3))?;
+    let mut tokenizer = tiktoken::parse(bytes, &patterns::gpt4(3))?;
     let media = ["<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>"];
     let specials = [&["<|endoftext|>"][..], &GLM_MASKS, &["<sop>", "<eop>"], &GLM_ROLES, &media];
     append(&mut tokenizer, specials.concat())?;
@@ -49,18 +49,11 @@ fn glm4(bytes: &[u8]) -> tokenizers::Result<Tokenizer> {
 }
 
 fn qwen(bytes: &[u8]) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer = tiktoken::parse(bytes, &split_pattern(1))?;
+    let mut tokenizer = tiktoken::parse(bytes, &patterns::gpt4(1))?;
     tokenizer.with_normalizer(Some(NFC))?;
     append(&mut tokenizer, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"])?;
     append(&mut tokenizer, (0..205).map(|index| format!("<|extra_{index}|>")))?;
     Ok(tokenizer)
-}
-
-/// GPT-4's pattern. The families differ in how many digits stay together.
-fn split_pattern(digits: u8) -> String {
-    let words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
-    let signs_and_blanks = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-    format!(r"{words}|\p{{N}}{{1,{digits}}}|{signs_and_blanks}")
 }
 
 /// Gives special tokens the next ids.

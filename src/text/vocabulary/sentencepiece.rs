@@ -12,10 +12,11 @@ use tokenizers::{
 pub const SPACE: char = '▁';
 
 const BPE_ALGORITHM: i32 = 2;
-const NORMAL: i32 = 1;
-const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
+pub const NORMAL: i32 = 1;
+pub const UNKNOWN: i32 = 2;
+pub const CONTROL: i32 = 3;
+pub const USER_DEFINED: i32 = 4;
+pub const UNUSED: i32 = 5;
 
 #[derive(Message)]
 struct Model {
@@ -28,13 +29,13 @@ struct Model {
 }
 
 #[derive(Message)]
-struct Piece {
+pub struct Piece {
     #[prost(string, tag = "1")]
-    text: String,
+    pub text: String,
     #[prost(float, tag = "2")]
-    score: f32,
+    pub score: f32,
     #[prost(int32, optional, tag = "3", default = "1")]
-    kind: Option<i32>,
+    pub kind: Option<i32>,
 }
 
 #[derive(Message)]
@@ -61,15 +62,36 @@ pub fn parse(file: &[u8], appended: Vec<AddedToken>) -> Result<Tokenizer> {
     if trainer.algorithm != BPE_ALGORITHM {
         return Err("it is no SentencePiece model of the BPE kind".into());
     }
+    build(&pieces, trainer.byte_fallback, &normalizer, appended)
+}
+
+/// A GGUF file keeps no more of a model than this.
+pub fn from_pieces(pieces: &[Piece], add_dummy_prefix: bool) -> Result<Tokenizer> {
+    let normalizer = Normalizer {
+        character_map: Vec::new(),
+        add_dummy_prefix: Some(add_dummy_prefix),
+        remove_extra_whitespaces: Some(false),
+    };
+    build(pieces, true, &normalizer, Vec::new())
+}
+
+fn build(
+    pieces: &[Piece],
+    byte_fallback: bool,
+    normalizer: &Normalizer,
+    appended: Vec<AddedToken>,
+) -> Result<Tokenizer> {
     let of_kind = |kind| pieces.iter().filter(move |piece| piece.kind() == kind);
     let mut ranked: Vec<_> = of_kind(NORMAL).collect();
     ranked.sort_by(|a, b| b.score.total_cmp(&a.score));
     let ids: Vocab = pieces.iter().map(|piece| piece.text.clone()).zip(0..).collect();
+    // Converted from tokenizer.json, it is marked as a control token.
+    let unknown = of_kind(UNKNOWN).chain(of_kind(CONTROL)).next();
     let model = BPE::builder()
         .vocab_and_merges(ids, super::merges::merges(ranked.iter().map(|piece| piece.text.as_str())))
-        .unk_token(of_kind(UNKNOWN).next().ok_or("it has no piece for unknown text")?.text.clone())
+        .unk_token(unknown.ok_or("it has no piece for unknown text")?.text.clone())
         .fuse_unk(true)
-        .byte_fallback(trainer.byte_fallback)
+        .byte_fallback(byte_fallback)
         .build()?;
 
     // User-defined pieces match in normalized text, but are not normalized themselves.

@@ -31,12 +31,17 @@ pub fn parse(file: &[u8], pattern: &str) -> Result<Tokenizer> {
     let merges = super::merges::merges(tokens.iter().map(String::as_str));
     let mut tokenizer =
         Tokenizer::new(BPE::builder().vocab_and_merges(ids, merges).ignore_merges(true).build()?);
+    split_by(&mut tokenizer, pattern)?;
+    Ok(tokenizer)
+}
+
+pub fn split_by(tokenizer: &mut Tokenizer, pattern: &str) -> Result<()> {
     let words = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)?;
     let bytes = ByteLevel::new(false, false, false);
     tokenizer
         .with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()])))
         .with_decoder(Some(bytes));
-    Ok(tokenizer)
+    Ok(())
 }
 
 /// The character that stands for each byte: itself if visible, else the next from U+0100 on.

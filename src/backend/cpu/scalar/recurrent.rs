@@ -36,7 +36,7 @@ fn walk(net: &DeltaNet, chain: &Chain, matrices: &mut [f64], history: &mut [f64]
             convolve(&vectors[net.taps_at as usize..], history, nth(&input, row, shape.channels()));
         let (queries_and_keys, values) = convolved.split_at(2 * (shape.key_heads * shape.key_width) as usize);
         for head in 0..shape.value_heads {
-            let key_head = head / (shape.value_heads / shape.key_heads);
+            let key_head = head / shape.head_run() % shape.key_heads;
             let [query, key] = [0, shape.key_heads]
                 .map(|first| unit_length(nth(queries_and_keys, first + key_head, shape.key_width)));
             let gate = row * shape.value_heads + head;

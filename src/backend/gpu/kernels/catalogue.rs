@@ -44,7 +44,7 @@ pub fn rx6400() -> Capabilities {
 
 pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
     let mut entries = Vec::new();
-    for format in Format::ALL {
+    for format in Format::all() {
         let defaults = TOKEN_CLASSES.map(|tokens| candidates(capabilities, format, tokens)[0]);
         for method in all_candidates(capabilities, format) {
             let loop_products = match method {
@@ -68,7 +68,7 @@ pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
                     loop_products: None,
                 });
             }
-            if is_default {
+            if is_default && format.col_step() == 1 {
                 let variant = method.variant(capabilities, format, 4095);
                 entries.push(Entry { name: name + ", odd width", variant, is_default, loop_products: None });
             }

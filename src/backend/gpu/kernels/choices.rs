@@ -2,7 +2,7 @@
 //!
 //! A software adapter rewards the opposite of what a GPU does, so the two have separate lists.
 
-use super::method::{Lookup, Method};
+use super::method::{Lookup, Method, longest_group};
 use crate::{backend::gpu::capabilities::Capabilities, quant::Format};
 
 /// Each class covers the row counts above the one before it; the last covers all the rest.
@@ -32,16 +32,16 @@ pub fn all_candidates(capabilities: &Capabilities, format: Format) -> Vec<Method
 /// A CPU's vector lanes want a row each: then inputs are broadcast and nothing is reduced.
 fn for_software(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec<Method> {
     let shuffles = capabilities.subgroups && capabilities.subgroup_sizes.0 >= 8;
-    let lookups: &[_] = match (format.bits(), shuffles) {
-        (4, true) => &[Lookup::Shuffles, Lookup::Selects],
-        (4, false) => &[Lookup::Selects],
+    let lookups: &[_] = match (format.has_table(), shuffles) {
+        (true, true) => &[Lookup::Shuffles, Lookup::Selects],
+        (true, false) => &[Lookup::Selects],
         _ => &[Lookup::Table],
     };
     let shapes: &[_] = match tokens {
         1 => &[(8, 1), (4, 1)],
         2..=8 => &[(4, tokens), (2, tokens)],
-        // A 4-bit group has four times the weights, and so four times the code.
-        _ if format.bits() == 4 => &[(4, 8), (2, 16)],
+        // Four times the weights make four times the code.
+        _ if longest_group(format) == 32 => &[(4, 8), (2, 16)],
         _ => &[(4, 16), (4, 8)],
     };
     let with = |&lookup| {
@@ -59,7 +59,8 @@ fn for_software(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec
 
 fn for_gpus(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec<Method> {
     let subgroups = capabilities.subgroups;
-    let is_quantized = format.bits() < 16;
+    // A block's group cannot be loaded in parts.
+    let has_short_groups = format.bits() < 16 && !matches!(format, Format::Block(_));
     // From four tokens on, loading their inputs costs more than decoding the weights.
     let vector = |lanes, rows, tokens, lookup| Method::Vector {
         lanes,
@@ -67,7 +68,7 @@ fn for_gpus(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec<Met
         tokens,
         lookup,
         subgroups,
-        short_groups: is_quantized && tokens >= 4,
+        short_groups: has_short_groups && tokens >= 4,
     };
     let tiled = |block_rows, block_tokens, rows, tokens| Method::Tiled {
         block_rows,
@@ -89,11 +90,11 @@ fn for_gpus(capabilities: &Capabilities, format: Format, tokens: u32) -> Vec<Met
         _ => vec![tiled(64, 64, 4, 8), tiled(128, 64, 8, 8), tiled(64, 32, 4, 4)],
     };
     if let Method::Vector { lanes, rows, tokens, lookup, short_groups, .. } = methods[0]
-        && is_quantized
+        && has_short_groups
     {
         methods.push(Method::Vector { lanes, rows, tokens, lookup, subgroups, short_groups: !short_groups });
     }
-    if tokens == 1 && format.bits() == 4 {
+    if tokens == 1 && matches!(format, Format::Nf4 | Format::Nf4Nested) {
         methods.push(vector(32, 4, 1, Lookup::Pairs));
     }
     if let (Method::Tiled { block_rows, block_tokens, rows, tokens, .. }, true) =

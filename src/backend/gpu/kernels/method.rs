@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     backend::gpu::{capabilities::Capabilities, variant::Variant},
-    quant::Format,
+    quant::{Format, ggml},
 };
 
 /// A row a thread is for CPUs, whose cores share small workgroups out more evenly.
@@ -14,7 +14,12 @@ fn vector_threads(lanes: u32) -> u32 {
     if lanes == 1 { 8 } else { lanes.max(64) }
 }
 
-/// Where a 4-bit decoder keeps its 16 values; see shaders/decode/four_bit.wgsl.
+/// The weights that a thread decodes at once, at most.
+pub fn longest_group(format: Format) -> u32 {
+    if let Format::Block(_) = format { ggml::GROUP as u32 } else { 128 / format.bits() }
+}
+
+/// Where a 4-bit decoder keeps its 16 values; see shaders/decode/lookup.wgsl.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Lookup {
@@ -50,7 +55,7 @@ impl Method {
     }
 
     pub fn variant(self, capabilities: &Capabilities, format: Format, cols: u32) -> Variant {
-        let wide = cols.is_multiple_of(128 / format.bits());
+        let wide = cols.is_multiple_of(longest_group(format));
         let group = if wide { self.group(format) } else { 4 };
         let lookup = if let Self::Vector { lookup, .. } = self { lookup } else { Lookup::Table };
         let mut parameters =
@@ -114,8 +119,9 @@ impl Method {
 
     /// The weights that a thread loads at once, where rows are whole loads.
     pub fn group(self, format: Format) -> u32 {
-        let longest = 128 / format.bits();
-        if matches!(self, Self::Vector { short_groups: true, .. }) { longest.min(8) } else { longest }
+        let longest = longest_group(format);
+        let is_short = matches!(self, Self::Vector { short_groups: true, .. });
+        if is_short { longest.min(8) } else { longest }
     }
 }
 
@@ -147,19 +153,25 @@ pub fn dequantizer(format: Format) -> Variant {
 
 /// The parameters of shaders/common/tile.wgsl.
 fn decoder(format: Format, lookup: Lookup, long_loads: bool) -> Vec<(&'static str, u32)> {
-    let (file, lookup) = match format {
-        Format::F32 => (0, 0),
-        Format::F16 => (1, 0),
-        Format::Bf16 => (2, 0),
-        Format::Nf4 | Format::Nf4Nested => (3, lookup as u32),
-        Format::Int8 => (4, 0),
-        Format::Fp8 => (5, 0),
-    };
-    vec![
-        ("FORMAT", file),
-        ("NESTED", (format == Format::Nf4Nested).into()),
-        ("LOOKUP", lookup),
+    let mut parameters = vec![
+        ("LOOKUP", if format.has_table() { lookup as u32 } else { 0 }),
         ("LONG", long_loads.into()),
         ("ROUTED", 0),
-    ]
+    ];
+    let file = match format {
+        Format::F32 => 0,
+        Format::F16 => 1,
+        Format::Bf16 => 2,
+        Format::Nf4 | Format::Nf4Nested => 3,
+        Format::Int8 => 4,
+        Format::Fp8 => 5,
+        Format::Block(kind) => {
+            parameters.extend([("TYPE", kind as u32), ("TABLE", kind.has_table().into())]);
+            parameters.push(("BLOCK_BYTES", kind.bytes() as u32));
+            parameters.push(("BLOCK_GROUPS", (kind.weights() / ggml::GROUP) as u32));
+            return parameters;
+        }
+    };
+    parameters.extend([("TYPE", 0), ("FORMAT", file), ("NESTED", (format == Format::Nf4Nested).into())]);
+    parameters
 }

@@ -28,8 +28,14 @@ pub fn delta_net(commands: &mut Commands, net: &DeltaNet) -> Result<()> {
             workgroups: [shape.channels().div_ceil(64), chains, 1],
             work: u64::from(steps) * u64::from(shape.channels() * shape.taps),
         })?;
-        let own =
-            [shape.key_heads, shape.value_heads, shape.value_width, net.decay_rate_at, net.decay_bias_at];
+        let own = [
+            shape.key_heads,
+            shape.value_heads,
+            shape.value_width,
+            net.decay_rate_at,
+            net.decay_bias_at,
+            shape.head_run(),
+        ];
         let decay = net.decay.read();
         let strength = net.strength.read();
         commands.dispatch(Dispatch {

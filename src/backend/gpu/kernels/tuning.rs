@@ -50,8 +50,7 @@ impl Tuning {
             tokens,
             method: candidates(&gpu.capabilities, format, tokens)[0],
         };
-        let choices =
-            Format::ALL.into_iter().flat_map(|format| TOKEN_CLASSES.map(|tokens| choice(format, tokens)));
+        let choices = Format::all().flat_map(|format| TOKEN_CLASSES.map(|tokens| choice(format, tokens)));
         Self { progress: BTreeMap::new(), choices: choices.collect() }
     }
 
@@ -94,7 +93,7 @@ impl Tuning {
     }
 
     pub fn method(&self, format: Format, tokens: u32) -> Method {
-        self.choices[format as usize * TOKEN_CLASSES.len() + token_class(tokens).ilog2() as usize].method
+        self.choices[format.index() * TOKEN_CLASSES.len() + token_class(tokens).ilog2() as usize].method
     }
 
     /// Each method that is in use for a format, once.
