@@ -1,4 +1,4 @@
-"""Fixtures that llama.cpp converts and quantizes, with transformers' answers on the decoded weights."""
+"""Fixtures that llama.cpp converts and quantizes, and that transformers answers."""
 
 import json
 import shutil
