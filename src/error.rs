@@ -122,8 +122,8 @@ impl Error {
 
     pub(crate) fn no_adapter() -> Self {
         Self::NoAdapter(
-            "no GPU adapter found; install your card's driver or, on Linux with no card, Mesa's software \
-             Vulkan (Debian and Ubuntu: apt install mesa-vulkan-drivers)"
+            "no GPU adapter found; use --device cpu, or install your card's driver or, on Linux with no card, \
+             Mesa's software Vulkan (Debian and Ubuntu: apt install mesa-vulkan-drivers)"
                 .into(),
         )
     }

@@ -53,7 +53,7 @@ mod tune;
 mod vision;
 mod weights;
 
-pub use backend::{Api as Backend, DeviceInfo, Upload, tables::CacheType};
+pub use backend::{Api as Backend, DeviceInfo, Precision, Upload, tables::CacheType};
 /// The `sluice` binary's entry point, which is no part of the library's interface.
 #[doc(hidden)]
 pub use cli::main as run_command_line;

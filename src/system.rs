@@ -1,4 +1,4 @@
-//! What the operating system says about memory and folders.
+//! What the operating system says about cores, memory and folders.
 
 use sysinfo::System;
 
@@ -14,6 +14,20 @@ pub fn available_memory() -> u64 {
     // A container's own `free` counts its file cache as used.
     let contained = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
     system.available_memory().min(contained.unwrap_or(u64::MAX))
+}
+
+/// The physical cores that this process may use, within its affinity and any container's quota.
+pub fn usable_cores() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+pub fn processor_name() -> String {
+    let name = System::new().ok().and_then(|mut system| {
+        system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
+        Some(system.cpus().first()?.brand().trim().to_owned())
+    });
+    name.filter(|name| !name.is_empty()).unwrap_or("CPU".into())
 }
 
 /// All the RAM that the operating system has.

@@ -24,6 +24,7 @@ pub enum Activity {
     /// The GPU copies weights.
     Upload,
     Compute,
+    CpuCompute,
     WaitForWeights,
     WaitForGpu,
     Pass,
@@ -39,6 +40,7 @@ impl Activity {
             Self::WaitForWeights => ("wait for weights", 2, "host".into()),
             Self::WaitForGpu => ("wait for GPU", 2, "host".into()),
             Self::Compute => ("compute", 3, "GPU kernels".into()),
+            Self::CpuCompute => ("compute", 3, "CPU kernels".into()),
             Self::Upload => ("upload", 4, "GPU copies".into()),
             Self::Read(reader) => ("read", 5 + reader, format!("reader {reader}")),
             Self::HostCopy(reader) => ("copy from RAM", 5 + reader, format!("reader {reader}")),
@@ -56,17 +58,23 @@ pub struct Counts {
     pub expert_vram_bytes: u64,
     pub expert_ram_bytes: u64,
     pub dispatches: u64,
+    pub cpu_bytes: u64,
     pub submissions: u64,
     pub gpu_waits: u64,
     pub passes: u64,
     pub read_seconds: f64,
     pub upload_seconds: f64,
     pub gpu_seconds: f64,
+    pub cpu_seconds: f64,
     pub stall_seconds: f64,
     pub gpu_wait_seconds: f64,
 }
 
 impl Counts {
+    pub fn kernel_seconds(&self) -> f64 {
+        self.gpu_seconds + self.cpu_seconds
+    }
+
     pub fn since(&self, earlier: &Self) -> Self {
         Self {
             read_bytes: self.read_bytes - earlier.read_bytes,
@@ -81,6 +89,8 @@ impl Counts {
             read_seconds: self.read_seconds - earlier.read_seconds,
             upload_seconds: self.upload_seconds - earlier.upload_seconds,
             gpu_seconds: self.gpu_seconds - earlier.gpu_seconds,
+            cpu_seconds: self.cpu_seconds - earlier.cpu_seconds,
+            cpu_bytes: self.cpu_bytes - earlier.cpu_bytes,
             stall_seconds: self.stall_seconds - earlier.stall_seconds,
             gpu_wait_seconds: self.gpu_wait_seconds - earlier.gpu_wait_seconds,
         }
@@ -149,6 +159,7 @@ impl Trace {
             Activity::HostCopy(_) => counts.upload_seconds += state.copying.add(start, start + duration),
             Activity::Upload => counts.upload_seconds += seconds,
             Activity::Compute => counts.gpu_seconds += seconds,
+            Activity::CpuCompute => counts.cpu_seconds += seconds,
             Activity::WaitForWeights => counts.stall_seconds += seconds,
             Activity::WaitForGpu => counts.gpu_wait_seconds += seconds,
             Activity::Pass => counts.passes += 1,

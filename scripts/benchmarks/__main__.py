@@ -2,14 +2,18 @@
 
 import argparse
 import inspect
+import os
 from collections.abc import Callable
 
-from . import clients, full_size, peers, release, speculation, streaming
+from . import clients, cpu, full_size, peers, release, speculation, streaming
 from .binary import Sluice
 
 COMMANDS: list[Callable[..., None]] = [
     peers.llama_cpp,
     peers.airllm,
+    cpu.cpu,
+    cpu.cpu_decode,
+    cpu.cpu_start,
     streaming.limits,
     streaming.long_prompt,
     streaming.compressed,
@@ -37,6 +41,8 @@ def main() -> None:
         command.set_defaults(function=function)
         for parameter in list(inspect.signature(function).parameters.values())[1:]:
             command.add_argument(parameter.name, type=parameter.annotation)
+    # Those of the CPU name it.
+    os.environ.setdefault("SLUICE_DEVICE", "0")
     arguments = vars(parser.parse_args())
     arguments.pop("function")(Sluice(arguments.pop("sluice")), **arguments)
 

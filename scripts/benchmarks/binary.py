@@ -23,7 +23,7 @@ class Sluice:
         if not self.adapter:
             device = report["device"]
             self.adapter = device["name"] + (", a software adapter" if device["software"] else "")
-            print(f"adapter: {self.adapter}")
+            print(f"on {self.adapter}")
         return report
 
     def bench(self, model: str, prompt: int, tokens: int, *flags: object) -> Any:

@@ -34,15 +34,30 @@ impl fmt::Display for Api {
     }
 }
 
-/// Which card to use; the default is the best one.
-#[derive(Clone, Debug, Default)]
-pub struct DeviceChoice {
-    /// An index from `sluice devices`, or part of a name.
-    pub device: Option<String>,
-    pub backend: Option<Api>,
+/// How the CPU rounds what it multiplies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Activations keep 16 bits or more.
+    #[default]
+    Exact,
+    /// In a long prompt, activations and weights are rounded to 8 bits where that is faster.
+    Fast,
 }
 
-/// The adapter that does the work.
+/// Which processor to use; the default is the best one.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceChoice {
+    /// `cpu`, an index from `sluice devices`, or part of a name.
+    pub device: Option<String>,
+    pub backend: Option<Api>,
+    /// Something was asked for that only a GPU has, so a software adapter is taken before the CPU.
+    pub needs_adapter: bool,
+    pub threads: Option<usize>,
+    pub precision: Precision,
+}
+
+/// The processor that does the work.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {

@@ -20,7 +20,7 @@ mod window;
 pub use buffer::{Buffer, Place};
 pub use choice::open;
 pub use host_block::{HOST_ALIGNMENT, HostBlock};
-pub use info::{Api, DeviceChoice, DeviceInfo, Upload};
+pub use info::{Api, DeviceChoice, DeviceInfo, Precision, Upload};
 pub use kernel::Kernel;
 pub use ledger::Claim;
 pub use remembered::Remembered;

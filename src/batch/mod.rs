@@ -125,7 +125,7 @@ impl Batch<'_> {
             tokens_per_second: tally.generated_tokens as f64 / seconds,
             passes: counts.passes,
             tokens_per_pass: tally.generated_tokens as f64 / counts.passes.max(1) as f64,
-            peak_vram_bytes: engine.runtime().device.ledger().peak_bytes(),
+            peak_vram_bytes: engine.runtime().peak_vram_bytes(),
             peak_rss_bytes: system::peak_rss(),
             placement: engine.placement(),
             profile: Profile::of(&counts, engine.runtime().upload()),

@@ -34,6 +34,7 @@ pub enum Pipe {
     Disk,
     Link,
     Gpu,
+    Cpu,
 }
 
 #[derive(Serialize)]
@@ -44,6 +45,7 @@ pub struct Forecast {
     pub disk_seconds: f64,
     pub link_seconds: f64,
     pub gpu_seconds: f64,
+    pub cpu_seconds: f64,
     pub disk_rate_assumed: bool,
     pub upload: Upload,
 }
@@ -55,7 +57,7 @@ pub fn forecast(harness: &mut Harness, planner: &Planner, plan: &Plan, downloade
     let bytes_in = |tier, expert_share| plan.bytes_in(tier, expert_share) as f64;
     let [ram_bytes, disk_bytes] =
         [Tier::Ram, Tier::Disk].map(|tier| bytes_in(tier, planner.program.expert_share()));
-    let gpu_seconds = gpu_seconds(harness, planner, plan)?;
+    let kernel_seconds = kernel_seconds(harness, planner, plan)?;
     let mut upload = Upload::Ring;
     let mut link_rate = f64::INFINITY;
     let mut copy_seconds = 0.0;
@@ -89,12 +91,13 @@ pub fn forecast(harness: &mut Harness, planner: &Planner, plan: &Plan, downloade
     };
     let disk_seconds =
         disk_bytes / free_rate.min(settings.read_limit.map_or(f64::INFINITY, |limit| limit as f64));
-    let link_seconds = (ram_bytes + disk_bytes) / link_rate;
+    let is_cpu = planner.machine.is_cpu;
+    let link_seconds = if is_cpu { 0.0 } else { (ram_bytes + disk_bytes) / link_rate };
 
     let mut seconds = if settings.no_prefetch || lookahead < 2 {
-        disk_seconds + copy_seconds.max(ram_bytes / link_rate) + gpu_seconds
+        disk_seconds + copy_seconds.max(ram_bytes / link_rate) + kernel_seconds
     } else {
-        disk_seconds.max(link_seconds).max(gpu_seconds + copy_seconds)
+        disk_seconds.max(link_seconds).max(kernel_seconds + copy_seconds)
     };
     if !plan.experts.tiers.is_empty() {
         // An expert cannot be fetched before its router has run.
@@ -102,7 +105,7 @@ pub fn forecast(harness: &mut Harness, planner: &Planner, plan: &Plan, downloade
         let link_share =
             share(ram_bytes + disk_bytes, Tier::Ram) + share(ram_bytes + disk_bytes, Tier::Disk) - 1.0;
         let fetching = (disk_seconds * share(disk_bytes, Tier::Disk)).max(link_seconds * link_share);
-        seconds = seconds.max(gpu_seconds + fetching);
+        seconds = seconds.max(kernel_seconds + fetching);
     }
     if harness.device.info().runs_on_cpu() {
         // The same cores copy and compute. A direct read's wait costs them nothing, but its copy does.
@@ -111,15 +114,20 @@ pub fn forecast(harness: &mut Harness, planner: &Planner, plan: &Plan, downloade
         } else {
             disk_bytes / link_rate
         };
-        seconds = seconds.max(gpu_seconds + reading + copy_seconds.max(ram_bytes / link_rate));
+        seconds = seconds.max(kernel_seconds + reading + copy_seconds.max(ram_bytes / link_rate));
     }
-    let pipes = [(Pipe::Disk, disk_seconds), (Pipe::Link, link_seconds), (Pipe::Gpu, gpu_seconds)];
+    let pipes = [
+        (Pipe::Disk, disk_seconds),
+        (Pipe::Link, link_seconds),
+        (if is_cpu { Pipe::Cpu } else { Pipe::Gpu }, kernel_seconds),
+    ];
     Ok(Forecast {
         predicted_tokens_per_second: 1.0 / seconds,
         bottleneck: pipes.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(Pipe::Gpu, |pipe| pipe.0),
         disk_seconds,
         link_seconds,
-        gpu_seconds,
+        gpu_seconds: if is_cpu { 0.0 } else { kernel_seconds },
+        cpu_seconds: if is_cpu { kernel_seconds } else { 0.0 },
         disk_rate_assumed: disk_bytes > 0.0 && !downloaded,
         upload,
     })
@@ -127,7 +135,7 @@ pub fn forecast(harness: &mut Harness, planner: &Planner, plan: &Plan, downloade
 
 /// One row through every matrix, at the rate of the largest of each format, and a fixed cost for
 /// each dispatch.
-fn gpu_seconds(harness: &mut Harness, planner: &Planner, plan: &Plan) -> Result<f64> {
+fn kernel_seconds(harness: &mut Harness, planner: &Planner, plan: &Plan) -> Result<f64> {
     let mut by_format: BTreeMap<Format, Vec<_>> = BTreeMap::new();
     let experts = planner.weights.experts.iter().map(|matrix| (matrix, planner.program.expert_share()));
     for (matrix, share) in planner.weights.matrices.iter().map(|matrix| (matrix, 1.0)).chain(experts) {
@@ -141,8 +149,7 @@ fn gpu_seconds(harness: &mut Harness, planner: &Planner, plan: &Plan) -> Result<
             .map(|(matrix, share)| f64::from(matrix.rows) * f64::from(matrix.cols) * share)
             .sum();
         let cols = matrices[0].0.cols;
-        let (tile_bytes, copies) =
-            if harness.device.info().runs_on_cpu() { (4 * MIB, 12) } else { (16 * MIB, 8) };
+        let (tile_bytes, copies) = if harness.device.info().software { (4 * MIB, 12) } else { (16 * MIB, 8) };
         let rows = ((tile_bytes / format.row_bytes(cols).max(1)) as u32).next_multiple_of(256).min(16_384);
         let mut time = |rows, copies, duration| {
             let matrix = DeviceMatrix::new(harness, random_matrix(format, rows, cols, 64), 0..rows, copies)?;

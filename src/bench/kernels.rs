@@ -1,5 +1,6 @@
 //! Times every kernel at real models' shapes, against what the adapter can do at most.
 
+use crate::backend::cpu::CpuDevice;
 use std::{rc::Rc, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -33,7 +34,7 @@ const PROVED_ROWS: u32 = 3;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Peaks {
-    /// Bytes read plus bytes written.
+    /// Bytes read plus bytes written. The CPU, whose kernels write next to nothing, only reads.
     pub copy_gb_per_second: f64,
     pub gflops: f64,
 }
@@ -49,7 +50,7 @@ pub struct Timing {
 
 /// More than any cache of this kind of adapter holds.
 fn uncached_bytes(device: &dyn Device) -> u64 {
-    if device.info().runs_on_cpu() { 96 * MIB } else { 384 * MIB }
+    if device.info().software { 96 * MIB } else { 384 * MIB }
 }
 
 /// Rows and columns. A CPU would take hours over the large models', so it gets SmolLM2's.
@@ -79,8 +80,18 @@ pub fn peaks(harness: &mut Harness, duration: Duration) -> Result<Peaks> {
     let source = harness.allocate(bytes as u32 / 4)?;
     let target = harness.allocate(bytes as u32 / 4)?;
     let small = harness.allocate(256)?;
-    let copy = seconds_per_call(&mut *harness.backend, duration, |backend, _| {
-        backend.upload(&source, 0..bytes, &target, 0)
+    let cpu = CpuDevice::kernels_of(&*harness.device);
+    if cpu.is_some() {
+        // Memory that was never written is one page of zeros.
+        harness.backend.copy(&source, 0..bytes, &target, 0);
+        harness.backend.copy(&target, 0..bytes, &source, 0);
+    }
+    let copy = seconds_per_call(&mut *harness.backend, duration, |backend, _| match cpu {
+        Some(kernels) => {
+            kernels.read_through(&[&source, &target]);
+            Ok(())
+        }
+        None => backend.upload(&source, 0..bytes, &target, 0),
     })?;
     let work = harness.backend.run_peak(&small)?;
     let arithmetic =

@@ -18,6 +18,8 @@ use crate::{
 pub struct Workload {
     pub prompt_tokens: u32,
     pub generated_tokens: u32,
+    /// In the cache before decoding starts.
+    pub depth: u32,
     pub repetitions: u32,
 }
 
@@ -45,6 +47,7 @@ pub struct PassCosts {
     pub upload_bytes: f64,
     pub read_seconds: f64,
     pub gpu_seconds: f64,
+    pub cpu_seconds: f64,
     pub stall_seconds: f64,
     pub dispatches: f64,
     pub submissions: f64,
@@ -69,7 +72,7 @@ pub fn measure(
     work: Workload,
 ) -> Result<ModelRates> {
     let model = Model::locate(name, options)?;
-    model.check_length(work.prompt_tokens.max(work.generated_tokens + 1) as usize, false)?;
+    model.check_length(work.prompt_tokens.max(work.depth + work.generated_tokens + 1) as usize, false)?;
     let mut engine = Engine::load(
         model,
         device,
@@ -81,8 +84,9 @@ pub fn measure(
     let vocabulary = engine.runtime().planner.program.vocabulary();
     let mut tokens = |count| Vec::from_iter((0..count).map(|_| random.below(vocabulary)));
 
-    let expected_length =
-        engine.model.tokens_to_expect(work.prompt_tokens as usize, work.generated_tokens as usize + 1);
+    let expected_length = engine
+        .model
+        .tokens_to_expect(work.prompt_tokens.max(work.depth) as usize, work.generated_tokens as usize + 1);
     let mut prompts = Vec::new();
     for _ in (0..=work.repetitions).filter(|_| work.prompt_tokens > 0) {
         let start = Instant::now();
@@ -95,6 +99,9 @@ pub fn measure(
     let mut pass = PassCosts::default();
     for _ in (0..work.repetitions).filter(|_| work.generated_tokens > 0) {
         in_sequence(&mut engine, expected_length, |engine, sequence| {
+            if work.depth > 0 {
+                feed(engine, sequence, &tokens(work.depth))?;
+            }
             feed(engine, sequence, &tokens(1))?;
             let before = engine.runtime().counts();
             let allocations = device.ledger().allocations();
@@ -112,6 +119,7 @@ pub fn measure(
                 upload_bytes: each(counts.upload_bytes as f64),
                 read_seconds: each(counts.read_seconds),
                 gpu_seconds: each(counts.gpu_seconds),
+                cpu_seconds: each(counts.cpu_seconds),
                 stall_seconds: each(counts.stall_seconds),
                 dispatches: each(counts.dispatches as f64),
                 submissions: each(counts.submissions as f64),

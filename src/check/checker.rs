@@ -7,10 +7,12 @@ use super::{
     case::{Case, Harness},
     products::{DeviceMatrix, ProductCase},
     recurrent, rowwise,
-    weights::random_matrix,
+    weights::{extreme_matrix, random_matrix},
 };
 use crate::{
     backend::{
+        Precision,
+        cpu::{CpuDevice, Level},
         gpu::{
             GpuDevice,
             kernels::{choices::all_candidates, method::Method},
@@ -48,9 +50,13 @@ impl Checker<'_> {
             Err(error) => Finding { name, passed: false, error: None, fault: Some(error.to_string()) },
             Ok(error) => Finding { name, passed: error <= 1.0, error: Some(error), fault: None },
         };
+        self.add(finding);
+        Ok(())
+    }
+
+    fn add(&mut self, finding: Finding) {
         (self.on_finding)(&finding);
         self.findings.push(finding);
-        Ok(())
     }
 
     fn case(&mut self, make: impl FnOnce(&mut Harness) -> Result<Case>) -> Result<()> {
@@ -78,6 +84,52 @@ impl Checker<'_> {
             }
             if tokens == 1 && turn == 0 {
                 self.case(|harness| matrix.routed(harness, Some(method)))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A count of tokens for each way to deal them out, on rows that end within a strip or a group.
+    fn products_on_cpu(&mut self, format: Format) -> Result<()> {
+        let shapes = [(576u32, 64), (288, 32), (331, 128)]
+            .map(|(cols, block)| (cols.next_multiple_of(format.col_step()), block));
+        let shapes = &shapes[..if format.col_step() == 1 { 3 } else { 1 }];
+        for &(cols, block_size) in shapes {
+            let matrix =
+                DeviceMatrix::new(self.harness, random_matrix(format, 71, cols, block_size), 5..70, 1)?;
+            for (turn, tokens) in [1, 2, 3, 7, 13, 49].into_iter().enumerate() {
+                let combine = [Combine::Replace, Combine::Add, Combine::Gate][turn % 3];
+                let case = ProductCase { combine, biased: turn % 2 == 0, ..ProductCase::plain(tokens, None) };
+                self.case(|harness| matrix.product(harness, case))?;
+            }
+        }
+        let extreme = extreme_matrix(format, 512);
+        let matrix = DeviceMatrix::new(self.harness, extreme.clone(), 0..extreme.rows, 1)?;
+        for tokens in [1, 49] {
+            let case = matrix.product(
+                self.harness,
+                ProductCase { is_saturating: true, ..ProductCase::plain(tokens, None) },
+            )?;
+            self.case(|_| Ok(Case { name: format!("{}, saturating", case.name), ..case }))?;
+        }
+        Ok(())
+    }
+
+    /// Everything again, at each level that the CPU has and in both precisions.
+    pub fn every_level(&mut self) -> Result<()> {
+        for level in Level::available() {
+            for precision in [Precision::Exact, Precision::Fast] {
+                let device = CpuDevice::at_level(level, 3, precision)?;
+                let harness = &mut Harness::new(&device, &self.harness.backend.monitor().interrupt)?;
+                let mut inner = Checker { harness, findings: Vec::new(), on_finding: &mut |_| {} };
+                Format::all().try_for_each(|format| inner.format(format, false))?;
+                if precision == Precision::Exact {
+                    inner.other_kernels()?;
+                }
+                for finding in inner.findings {
+                    let name = format!("{} {precision:?}: ", level.name()).to_lowercase() + &finding.name;
+                    self.add(Finding { name, ..finding });
+                }
             }
         }
         Ok(())
@@ -119,7 +171,7 @@ impl Checker<'_> {
     /// With `all`, also the methods that tuning could choose. Odd widths, being rare, get only those in use.
     pub fn format(&mut self, format: Format, all: bool) -> Result<()> {
         let device = self.harness.device.clone();
-        let Some(device) = GpuDevice::of(&*device) else { return Ok(()) };
+        let Some(device) = GpuDevice::of(&*device) else { return self.products_on_cpu(format) };
         let tuning = device.tuning();
         // The block types share all but their decoders, which a vector and a tile prove.
         let in_use = match format {
@@ -132,6 +184,9 @@ impl Checker<'_> {
     }
 
     pub fn everything(&mut self, all: bool) -> Result<()> {
+        if all && self.harness.device.traits().is_cpu {
+            return self.every_level();
+        }
         Format::all().try_for_each(|format| self.format(format, all))?;
         self.other_kernels()?;
         self.uploads()

@@ -6,6 +6,7 @@ use super::case::{Array, Case, Harness};
 use crate::{
     backend::{
         Buffer, Kernel,
+        cpu::CpuDevice,
         gpu::kernels::method::Method,
         kernel::{Dequantize, DeviceTile, ExpertMatrices, ExpertTile, Product, RoutedProduct, Words},
     },
@@ -19,6 +20,9 @@ use crate::{
 /// bits and half precision 11; any wrong term is far outside either bound.
 const SINGLE_TOLERANCE: f64 = 1e-4;
 const HALF_TOLERANCE: f64 = 8e-3;
+/// The CPU's shorts keep 12 bits of a typical input and of NF4's table, and its bytes 7 of both operands.
+const SHORT_TOLERANCE: f64 = 1.5e-3;
+const BYTE_TOLERANCE: f64 = 6e-2;
 
 fn tile_bytes(layout: &TileLayout) -> Result<Vec<u8>> {
     let mut bytes = vec![0xff; layout.bytes as usize];
@@ -48,11 +52,20 @@ pub struct ProductCase {
     pub biased: bool,
     /// As in real models, a few inputs are huge: beyond half precision, or within it until they are summed.
     pub has_outliers: bool,
+    /// All of a token's inputs are alike, so that sums in integers come as near to overflow as they can.
+    pub is_saturating: bool,
 }
 
 impl ProductCase {
     pub fn plain(tokens: u32, method: Option<Method>) -> Self {
-        Self { tokens, method, combine: Combine::Replace, biased: false, has_outliers: false }
+        Self {
+            tokens,
+            method,
+            combine: Combine::Replace,
+            biased: false,
+            has_outliers: false,
+            is_saturating: false,
+        }
     }
 }
 
@@ -85,10 +98,13 @@ impl DeviceMatrix {
     }
 
     pub fn product(self: &Rc<Self>, harness: &mut Harness, case: ProductCase) -> Result<Case> {
-        let ProductCase { tokens, method, combine, biased, has_outliers } = case;
+        let ProductCase { tokens, method, combine, biased, has_outliers, is_saturating } = case;
         let width = self.matrix.rows;
         let cols = self.layout.cols as usize;
         let mut input = harness.random.values(tokens * self.layout.cols);
+        if is_saturating {
+            input.chunks_mut(cols).for_each(|token| token.fill(token[0]));
+        }
         if has_outliers {
             input[cols - 1] = 3e5;
             input[(tokens as usize - 1) * cols + 40] = -7e4;
@@ -111,7 +127,14 @@ impl DeviceMatrix {
                     ..Product::plain(tile, &buffers[2], tokens, &buffers[0], width)
                 }))
             });
-        let share = if method.is_some_and(Method::is_half) { HALF_TOLERANCE } else { SINGLE_TOLERANCE };
+        let share = match CpuDevice::kernels_of(&*harness.device).map(|kernels| kernels.least_bits(tokens)) {
+            Some(8) => BYTE_TOLERANCE,
+            Some(_) if self.layout.format.bits() < 16 => SHORT_TOLERANCE,
+            _ if method.is_some_and(Method::is_half) => HALF_TOLERANCE,
+            _ => SINGLE_TOLERANCE,
+        };
+        // Equal terms round alike, so their errors add up as they do.
+        let share = if is_saturating { share * (cols as f64).sqrt() / 3.0 } else { share };
         let known = self.clone();
         let tolerance = move |_, index: usize, _| {
             let input = &input[index / width as usize * cols..][..cols];

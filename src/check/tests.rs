@@ -4,6 +4,7 @@ use super::{Checker, case::Harness, rowwise, weights::random_matrix};
 use crate::{
     backend::{
         Api, DeviceChoice,
+        cpu::CpuDevice,
         gpu::{
             Capabilities, CardKind, GpuDevice,
             kernels::{
@@ -20,7 +21,7 @@ use crate::{
 };
 
 fn open(backend: Option<Api>) -> Arc<GpuDevice> {
-    let device = GpuDevice::open(&DeviceChoice { device: None, backend })
+    let device = GpuDevice::open(&DeviceChoice { backend, ..Default::default() })
         .expect("the tests need an adapter; scripts/test installs one");
     device.set_tuning(Tuning::defaults(&device.gpu));
     device
@@ -103,6 +104,16 @@ fn the_kernels_need_no_optional_feature() {
         checker.uploads()
     });
     prove_gpu_methods(&device, &[Format::Nf4Nested], false);
+}
+
+#[test]
+fn every_cpu_kernel_matches_its_reference_at_every_level() {
+    let device = CpuDevice::open(Some(1), Default::default()).unwrap();
+    let harness = &mut Harness::new(&device, &Default::default()).unwrap();
+    let mut checker = Checker { harness, findings: Vec::new(), on_finding: &mut |_| {} };
+    checker.every_level().unwrap();
+    let failed = Vec::from_iter(checker.findings.iter().filter(|finding| !finding.passed));
+    assert!(checker.findings.len() > 600 && failed.is_empty(), "{failed:#?}");
 }
 
 #[test]

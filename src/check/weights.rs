@@ -72,3 +72,42 @@ fn random_blocks(random: &mut Random, kind: BlockType, count: usize) -> Span {
     let blocks = (0..count / kind.weights()).map(|_| &distinct[random.below(DISTINCT_BLOCKS) as usize][..]);
     Span::in_memory(Vec::from_iter(blocks).concat())
 }
+
+/// Its rows are as far from zero as the format can go, some above and some below.
+pub fn extreme_matrix(format: Format, cols: u32) -> Matrix {
+    const FILLS: [u8; 6] = [0x00, 0x7f, 0x80, 0xff, 0x77, 0x0f];
+    let rows: Vec<Vec<u8>> = match format {
+        Format::Block(kind) => {
+            let repeated = |block: &Vec<u8>| block.repeat(cols as usize / kind.weights());
+            extreme_blocks(kind, &FILLS).iter().map(repeated).collect()
+        }
+        _ => FILLS.map(|fill| vec![fill; format.row_bytes(cols) as usize]).into(),
+    };
+    let matrix = random_matrix(format, rows.len() as u32, cols, 64);
+    // Such bytes are no sound floats.
+    if format.bits() >= 16 { matrix } else { Matrix { data: Span::in_memory(rows.concat()), ..matrix } }
+}
+
+/// Of the blocks made of two runs of these bytes and a scale of 1, those whose weights sum to the least and the most.
+fn extreme_blocks(kind: BlockType, fills: &[u8]) -> Vec<Vec<u8>> {
+    let size = kind.bytes();
+    let mut weights = vec![0.0f32; kind.weights()];
+    let mut blocks = Vec::new();
+    for (&first, &second) in fills.iter().flat_map(|first| fills.iter().map(move |second| (first, second))) {
+        for (cut, scale_at) in [8, size.saturating_sub(18)]
+            .into_iter()
+            .flat_map(|cut| [0, size - 4, size - 2].map(|at| (cut, at)))
+        {
+            let mut block = vec![first; size];
+            block[cut..].fill(second);
+            block[scale_at..][..2].copy_from_slice(&f16::ONE.to_le_bytes());
+            kind.decode(&block, &mut weights);
+            if weights.iter().all(|weight| weight.abs() <= 4096.0) {
+                blocks.push((weights.iter().sum::<f32>(), block));
+            }
+        }
+    }
+    blocks.sort_by(|a, b| a.0.total_cmp(&b.0));
+    blocks.drain(4..blocks.len() - 4);
+    blocks.into_iter().map(|(_, block)| block).collect()
+}

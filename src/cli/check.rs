@@ -1,5 +1,6 @@
 //! `sluice check`: proves this card's kernels and upload paths right.
 
+use crate::backend::cpu::{CpuDevice, Level};
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -41,6 +42,8 @@ struct Report {
     device: Adapter,
     passed: bool,
     checks: Vec<Finding>,
+    /// The CPU's levels that this run did not reach.
+    not_run: Vec<&'static str>,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -68,11 +71,21 @@ pub fn run(args: &Args) -> Outcome {
     });
     let checks = checker.findings;
     let failed = checks.iter().filter(|finding| !finding.passed).count();
+    let has_run = |name: &&str| match CpuDevice::kernels_of(&*device) {
+        Some(_) if args.all => Level::available().iter().any(|level| level.name() == *name),
+        Some(kernels) => kernels.level.name() == *name,
+        None => true,
+    };
+    let not_run = Vec::from_iter(Level::NAMES.into_iter().filter(|name| !has_run(name)));
+    if !not_run.is_empty() {
+        output::note(format_args!("not run: {}", not_run.join(", ")));
+    }
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
         device: Adapter::of(&*device),
         passed: finished.is_ok() && failed == 0,
         checks,
+        not_run,
     };
 
     if args.json {

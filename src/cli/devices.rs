@@ -1,12 +1,13 @@
-//! `sluice devices`: lists each card once, with its backends.
+//! `sluice devices`: lists each card once, with its backends, and the CPU.
 
 use serde::Serialize;
 
 use super::{outcome::Outcome, output};
 use crate::{
+    backend::cpu::Level,
     backend::gpu::{self, CardDescription},
-    error::Error,
     size::Size,
+    system,
 };
 
 #[derive(clap::Args)]
@@ -19,15 +20,27 @@ pub struct Args {
 #[derive(Serialize)]
 struct Listing {
     devices: Vec<CardDescription>,
+    cpu: Processor,
+}
+
+#[derive(Serialize)]
+struct Processor {
+    name: String,
+    level: &'static str,
+    threads: usize,
+    free_bytes: u64,
 }
 
 pub fn run(args: &Args) -> Outcome {
     let devices = gpu::describe_cards();
-    if devices.is_empty() {
-        return Err(Error::no_adapter().into());
-    }
+    let cpu = Processor {
+        name: system::processor_name(),
+        level: Level::chosen()?.name(),
+        threads: system::usable_cores(),
+        free_bytes: system::available_memory(),
+    };
     if args.json {
-        return Ok(output::print_json(&Listing { devices })?);
+        return Ok(output::print_json(&Listing { devices, cpu })?);
     }
     for card in devices {
         let memory = match (card.free_bytes, card.total_bytes) {
@@ -46,5 +59,9 @@ pub fn run(args: &Args) -> Outcome {
             output::print(format_args!("   {:6}  {}; {features}\n", adapter.backend, adapter.driver))?;
         }
     }
-    Ok(())
+    let Processor { name, level, threads, free_bytes } = cpu;
+    Ok(output::print(format_args!(
+        "cpu: {name} ({level}; {threads} threads; {} of RAM free)\n",
+        Size(free_bytes)
+    ))?)
 }

@@ -8,7 +8,7 @@ use clap::Args;
 use super::outcome::{Failure, INTERRUPT, Outcome};
 use crate::{
     backend::{
-        Api, DeviceChoice, Upload,
+        Api, DeviceChoice, Precision, Upload,
         tables::{CacheType, MAX_DRAFT_ROWS},
     },
     compress::Compression,
@@ -21,17 +21,30 @@ use crate::{
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
-    /// An index from `sluice devices`, or part of a card's name [default: the best card]
-    #[arg(long, value_name = "INDEX|NAME", env = "SLUICE_DEVICE")]
+    /// cpu, an index from `sluice devices`, or part of a card's name [default: the best card, or else the CPU]
+    #[arg(long, value_name = "cpu|INDEX|NAME", env = "SLUICE_DEVICE")]
     device: Option<String>,
     /// The graphics interface
     #[arg(long)]
     backend: Option<Api>,
+    /// The CPU's threads [default: the physical cores that may be used]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// How the CPU rounds activations
+    #[arg(long, default_value = "exact")]
+    precision: Precision,
 }
 
 impl DeviceFlags {
     pub fn choice(&self) -> DeviceChoice {
-        DeviceChoice { device: self.device.clone(), backend: self.backend }
+        let Self { backend, precision, .. } = *self;
+        DeviceChoice {
+            device: self.device.clone(),
+            backend,
+            needs_adapter: false,
+            threads: self.threads.map(usize::from),
+            precision,
+        }
     }
 }
 
@@ -121,12 +134,12 @@ pub struct ModelFlags {
     /// Cap on weights kept in host memory; 0 keeps none [default: what is available, less a margin]
     #[arg(long, value_name = "SIZE")]
     ram: Option<Size>,
-    /// Which weights stay in device memory
-    #[arg(long, default_value = "auto")]
-    mode: Mode,
-    /// Layers uploaded together; `auto` sizes batches from the budget
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = auto_or_count)]
-    layers_per_batch: AutoOr,
+    /// Which weights stay in device memory [default: auto]
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// Layers uploaded together; `auto` (the default) sizes batches from the budget
+    #[arg(long, value_name = "auto|N", value_parser = auto_or_count)]
+    layers_per_batch: Option<AutoOr>,
     /// Read nothing ahead
     #[arg(long)]
     no_prefetch: bool,
@@ -184,10 +197,13 @@ impl ModelFlags {
         Options {
             device: self.device.device.clone(),
             backend: self.device.backend,
+            threads: self.device.threads.map(usize::from),
+            precision: self.device.precision,
             vram_bytes: self.vram.map(|size| size.0),
             ram_bytes: self.ram.map(|size| size.0),
-            mode: self.mode,
-            layers_per_batch: self.layers_per_batch.0.map(u32::from),
+            mode: self.mode.unwrap_or_default(),
+            names_a_mode: self.mode.is_some() || self.layers_per_batch.is_some(),
+            layers_per_batch: self.layers_per_batch.and_then(|layers| layers.0).map(u32::from),
             no_prefetch: self.no_prefetch,
             read_limit: self.read_limit.map(|size| size.0),
             upload: self.upload,

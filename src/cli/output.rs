@@ -104,7 +104,7 @@ pub fn open_device(choice: &DeviceChoice) -> Result<std::sync::Arc<dyn Device>> 
     let Some(GpuDevice { gpu, .. }) = GpuDevice::of(&*device) else { return Ok(device) };
     if gpu.info.software {
         tracing::warn!(
-            "{} is a software adapter: the answers are right, but a GPU is far faster",
+            "{} is a software adapter: the answers are right, but --device cpu or a GPU is far faster",
             gpu.info.name
         );
     }

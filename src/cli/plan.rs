@@ -8,7 +8,7 @@ use super::{
     output,
 };
 use crate::{
-    backend::DeviceInfo,
+    backend::{Api, DeviceInfo},
     bench::forecast::{ASSUMED_DISK_RATE, Forecast, Pipe, forecast},
     check::case::Harness,
     checkpoint::Tensors,
@@ -93,19 +93,21 @@ fn draw(model: &str, report: &Report) -> Result<()> {
     let Report { placement, forecast, device, .. } = report;
     let tiers =
         [("VRAM", placement.vram_bytes), ("RAM", placement.ram_bytes), ("disk", placement.disk_bytes)];
+    let is_cpu = device.backend == Api::Cpu;
     let total: u64 = tiers.iter().map(|tier| tier.1).sum();
     let mut text = format!("{model} on {} ({}): {} of weights", device.name, device.backend, Size(total));
     text += &match report.bytes_per_token {
         bytes if bytes < total => format!(", of which a token uses {}\n\n", Size(bytes)),
         _ => " a pass\n\n".into(),
     };
-    for (tier, bytes) in tiers {
+    for (tier, bytes) in tiers.into_iter().skip(is_cpu.into()) {
         let bar = "#".repeat((bytes * BAR_COLUMNS).div_ceil(total) as usize);
         text +=
             &format!("  {tier:4} [{bar:.<columns$}] {:>10}\n", Size(bytes), columns = BAR_COLUMNS as usize);
     }
     text += &format!(
-        "\nVRAM budget      {}, with {} of cache for {} tokens, {} of scratch and {} in transit\n",
+        "\n{:17}{}, with {} of cache for {} tokens, {} of scratch and {} in transit\n",
+        if is_cpu { "RAM to be had" } else { "VRAM budget" },
         Size(report.budget_bytes),
         Size(report.cache_bytes),
         report.context_tokens,
@@ -124,13 +126,18 @@ fn draw(model: &str, report: &Report) -> Result<()> {
         Pipe::Disk => "the disk",
         Pipe::Link => "the link to the GPU",
         Pipe::Gpu => "the GPU",
+        Pipe::Cpu => "the CPU and its memory",
+    };
+    let Forecast { disk_seconds, link_seconds, gpu_seconds, cpu_seconds, .. } = forecast;
+    text += &match is_cpu {
+        true => format!("seconds a pass   disk {disk_seconds:.3}, CPU {cpu_seconds:.3}\n"),
+        false => format!(
+            "smallest budget  --vram {}\nseconds a pass   disk {disk_seconds:.3}, link {link_seconds:.3}, GPU {gpu_seconds:.3}\n",
+            Size(report.minimum_vram_bytes).rounded_up_flag()
+        ),
     };
     text += &format!(
-        "smallest budget  --vram {}\nseconds a pass   disk {:.3}, link {:.3}, GPU {:.3}\nbottleneck       {bottleneck}\npredicted        {:.3} tokens a second, before what drafts add\n",
-        Size(report.minimum_vram_bytes).rounded_up_flag(),
-        forecast.disk_seconds,
-        forecast.link_seconds,
-        forecast.gpu_seconds,
+        "bottleneck       {bottleneck}\npredicted        {:.3} tokens a second, before what drafts add\n",
         forecast.predicted_tokens_per_second,
     );
     if forecast.disk_rate_assumed {

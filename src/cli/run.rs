@@ -1,5 +1,6 @@
 //! `sluice run`: answers one prompt.
 
+use crate::backend::Api;
 use std::{
     io::IsTerminal,
     path::{Path, PathBuf},
@@ -188,9 +189,18 @@ pub fn summary(report: &Report) -> String {
             &format!("\nexpert hit rate: {:.0}% in memory, {:.0}% in VRAM", 100.0 * hits, 100.0 * in_vram);
     }
     let seconds = report.total_seconds - report.load_seconds;
-    if placement.ram_bytes + placement.disk_bytes > 0 && report.passes > 0 {
+    let share = |part: f64| (100.0 * part / seconds).min(100.0);
+    if report.device.backend == Api::Cpu {
+        if placement.disk_bytes > 0 && report.passes > 0 {
+            lines += &format!(
+                "\nread {:.2} GB/s; waited for the disk {:.0}% of the time, and the CPU computed for {:.0}%",
+                profile.read_bytes as f64 / seconds / 1e9,
+                share(profile.stall_seconds),
+                share(profile.cpu_seconds),
+            );
+        }
+    } else if placement.ram_bytes + placement.disk_bytes > 0 && report.passes > 0 {
         let source = if profile.read_seconds > profile.upload_seconds { "the disk" } else { "the link" };
-        let share = |part: f64| (100.0 * part / seconds).min(100.0);
         lines += &format!(
             "\nstreamed {:.2} GB/s by the {} path; waited for {source} {:.0}% of the time, and the GPU computed for {:.0}%",
             profile.upload_bytes as f64 / seconds / 1e9,

@@ -27,15 +27,15 @@ impl Cost {
     /// Shares a pass's waiting and computing out among experts and dense weights, by their bytes.
     pub fn of(seconds: f64, counts: &Counts, dense_bytes: u64) -> Self {
         let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
-        let stalled = (seconds - counts.gpu_seconds).min(counts.stall_seconds).max(0.0);
+        let stalled = (seconds - counts.kernel_seconds()).min(counts.stall_seconds).max(0.0);
         let uploaded = share(counts.expert_bytes - counts.expert_vram_bytes, counts.upload_bytes).min(1.0);
         let computed = share(counts.expert_bytes, counts.expert_bytes + dense_bytes);
         Self {
             seconds,
-            busy_seconds: counts.gpu_seconds,
-            gpu_seconds: counts.gpu_seconds * (1.0 - computed),
+            busy_seconds: counts.kernel_seconds(),
+            gpu_seconds: counts.kernel_seconds() * (1.0 - computed),
             idle_seconds: stalled * (1.0 - uploaded),
-            expert_seconds: stalled * uploaded + counts.gpu_seconds * computed,
+            expert_seconds: stalled * uploaded + counts.kernel_seconds() * computed,
         }
     }
 }

@@ -87,6 +87,12 @@ impl DraftPlan {
         main.machine.vram_bytes = budget - share;
         main.machine.drafter_bytes = share;
         planner.machine.vram_bytes = share;
+        if main.machine.is_cpu {
+            // The drafter runs most often, so it has the first claim on --ram.
+            planner.settings.ram_bytes = main.settings.ram_bytes;
+            main.settings.ram_bytes =
+                main.settings.ram_bytes.map(|cap| cap.saturating_sub(planner.weights.stored_bytes));
+        }
         Ok(Self { name, planner: Some(planner) })
     }
 

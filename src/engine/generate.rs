@@ -157,7 +157,7 @@ impl Engine {
             },
             expert_hit_rate: of_experts(counts.expert_vram_bytes + counts.expert_ram_bytes),
             expert_vram_hit_rate: of_experts(counts.expert_vram_bytes),
-            peak_vram_bytes: self.runtime().device.ledger().peak_bytes(),
+            peak_vram_bytes: self.runtime().peak_vram_bytes(),
             peak_rss_bytes: system::peak_rss(),
             placement: self.placement().expect("prepared"),
             profile: Profile::of(&counts, self.runtime().upload()),

@@ -120,7 +120,13 @@ impl Model {
         let program = model::program_for(&self.config, tensors)?;
         model::warn_of_unread(&program, tensors);
         let weights = Weights::find(&program, tensors)?;
-        let settings = options.settings();
+        let mut settings = options.settings();
+        if device.traits().is_cpu && (settings.vram_bytes.take().is_some() | settings.upload.take().is_some())
+        {
+            tracing::warn!(
+                "--vram and --upload mean nothing to the CPU; --ram caps the weights that it keeps"
+            );
+        }
         let machine = Machine::survey(device, &settings);
         Ok(Planner::new(program, weights, settings, machine))
     }

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     backend::{
-        Api, DeviceChoice, Upload,
+        Api, DeviceChoice, Precision, Upload,
         tables::{CacheType, MAX_DRAFT_ROWS},
     },
     checkpoint::hub::HubOptions,
@@ -37,10 +37,15 @@ pub enum Draft {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// An index from `sluice devices`, or part of a card's name.
+    /// `cpu`, an index from `sluice devices`, or part of a card's name. By default the best GPU or, with no
+    /// real one, the CPU; but an option that only a GPU has then selects a software adapter.
     pub device: Option<String>,
     /// The graphics interface.
     pub backend: Option<Api>,
+    /// The CPU's threads. By default, the physical cores that the process may use.
+    pub threads: Option<usize>,
+    /// How the CPU rounds activations.
+    pub precision: Precision,
     /// A cap on all device memory. By default, what is free less a margin.
     pub vram_bytes: Option<u64>,
     /// A cap on the weights kept in host memory. By default, what is available less a margin.
@@ -93,6 +98,8 @@ pub struct Options {
     pub interrupt: Arc<AtomicBool>,
     pub(crate) page_cache: PageCache,
     pub(crate) timeline: bool,
+    /// Even `--mode auto` selects an adapter.
+    pub(crate) names_a_mode: bool,
     /// The most requests in one pass.
     pub(crate) parallel: Option<usize>,
     /// A long prompt is computed in pieces, so that the other answers keep their pace.
@@ -114,6 +121,7 @@ impl Options {
             ("layers per batch", self.layers_per_batch.map(u64::from)),
             ("the read limit", self.read_limit),
             ("the pixel limit", self.max_pixels),
+            ("the number of threads", self.threads.map(|threads| threads as u64)),
             ("the context", self.context.map(u64::from)),
         ];
         match counts.iter().find(|(_, count)| *count == Some(0)) {
@@ -123,7 +131,17 @@ impl Options {
     }
 
     pub(crate) fn device_choice(&self) -> DeviceChoice {
-        DeviceChoice { device: self.device.clone(), backend: self.backend }
+        DeviceChoice {
+            device: self.device.clone(),
+            backend: self.backend,
+            needs_adapter: self.vram_bytes.is_some()
+                || self.upload.is_some()
+                || self.layers_per_batch.is_some()
+                || self.mode != Mode::Auto
+                || self.names_a_mode,
+            threads: self.threads,
+            precision: self.precision,
+        }
     }
 
     pub(crate) fn hub(&self) -> HubOptions {

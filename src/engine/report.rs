@@ -107,10 +107,12 @@ impl Placement {
             .flat_map(Stage::matrices)
             .flat_map(|matrix| layout.buckets.tiles_of(matrix));
         let layer_bytes = tiles.map(|tile| tile.layout.bytes).sum::<u64>() as f64 / program.layers() as f64;
+        let resident_bytes = plan.bytes_in(Tier::Vram, 1.0);
+        let in_ram = if planner.machine.is_cpu { resident_bytes } else { 0 };
         let automatic = (layout.buckets.largest_bytes() as f64 / layer_bytes * 1000.0).ceil() / 1000.0;
         Self {
-            vram_bytes: plan.bytes_in(Tier::Vram, 1.0),
-            ram_bytes: plan.bytes_in(Tier::Ram, 1.0),
+            vram_bytes: resident_bytes - in_ram,
+            ram_bytes: plan.bytes_in(Tier::Ram, 1.0) + in_ram,
             disk_bytes: plan.bytes_in(Tier::Disk, 1.0),
             layers_per_batch: planner
                 .settings
@@ -145,6 +147,10 @@ pub struct Profile {
     pub dispatches: u64,
     /// The batches of work that the GPU was handed.
     pub submissions: u64,
+    /// Weights that the CPU multiplied.
+    pub cpu_bytes: u64,
+    /// Running the CPU's kernels.
+    pub cpu_seconds: f64,
 }
 
 impl Profile {
@@ -160,6 +166,8 @@ impl Profile {
             gpu_waits: counts.gpu_waits,
             dispatches: counts.dispatches,
             submissions: counts.submissions,
+            cpu_bytes: counts.cpu_bytes,
+            cpu_seconds: counts.cpu_seconds,
         }
     }
 }

@@ -44,8 +44,12 @@ pub fn warn_of_unread(program: &Program, tensors: &Tensors) {
     });
     if let Some(name) = unread {
         tracing::warn!(
-            "the model's config has no use for the tensor {name}, so answers may be wrong; use the config that came \
-             with these weights"
+            "the model's config has no use for the tensor {name}, so answers may be wrong; {}",
+            if tensors.is_gguf() {
+                "use another conversion"
+            } else {
+                "use the config that came with these weights"
+            }
         );
     }
 }

@@ -21,6 +21,7 @@ impl Float {
     }
 
     /// The `index`th value in these bytes.
+    #[inline]
     pub fn at(self, bytes: &[u8], index: usize) -> f32 {
         match self {
             Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),

@@ -60,6 +60,7 @@ impl<'a> Tile<'a> {
         self.float(self.header.scales_at, row) / 127.0
     }
 
+    #[inline(always)]
     pub fn fp8_scale(&self, row: usize, col: usize) -> f32 {
         let header = self.header;
         let block_row = (header.row_skip as usize + row) >> header.row_shift;
@@ -81,7 +82,12 @@ impl<'a> Tile<'a> {
 
     /// Fills `weights` with one of the tile's rows.
     pub fn decode_row(&self, row: usize, weights: &mut [f32]) {
-        let first = row * self.header.cols as usize;
+        self.decode_from(row, 0, weights)
+    }
+
+    /// With a row's weights from this column, at which a block must start.
+    pub fn decode_from(&self, row: usize, first_col: usize, weights: &mut [f32]) {
+        let first = row * self.header.cols as usize + first_col;
         let mut fill = |weight: &dyn Fn(usize) -> f32| {
             weights.iter_mut().enumerate().for_each(|(col, target)| *target = weight(col))
         };
@@ -91,7 +97,7 @@ impl<'a> Tile<'a> {
             Format::Bf16 => fill(&|col| Float::Bf16.at(self.bytes, first + col)),
             Format::Nf4 | Format::Nf4Nested => fill(&|col| self.four_bit(first + col)),
             Format::Int8 => fill(&|col| f32::from(self.bytes[first + col] as i8) * self.int8_scale(row)),
-            Format::Fp8 => fill(&|col| e4m3(self.bytes[first + col]) * self.fp8_scale(row, col)),
+            Format::Fp8 => fill(&|col| e4m3(self.bytes[first + col]) * self.fp8_scale(row, first_col + col)),
             Format::Block(kind) => kind.decode(&self.bytes[first / kind.weights() * kind.bytes()..], weights),
         }
     }

@@ -45,6 +45,11 @@ pub struct Runtime {
 }
 
 impl Runtime {
+    /// The CPU's memory is no VRAM.
+    pub fn peak_vram_bytes(&self) -> u64 {
+        if self.planner.machine.is_cpu { 0 } else { self.device.ledger().peak_bytes() }
+    }
+
     /// It takes no memory but the back end's own until it has a plan.
     pub fn new(device: &Arc<dyn Device>, monitor: Monitor, planner: Planner) -> Result<Self> {
         Ok(Self {

@@ -25,7 +25,7 @@ pub fn seconds_per_call(
         backend.finish()?;
         let wall = start.elapsed();
         let counts = backend.monitor().trace.counts().since(&before);
-        let clocked = Some(counts.gpu_seconds + counts.upload_seconds).filter(|&seconds| seconds > 0.0);
+        let clocked = Some(counts.kernel_seconds() + counts.upload_seconds).filter(|&seconds| seconds > 0.0);
         best = best.min(clocked.unwrap_or(wall.as_secs_f64()) / calls as f64);
         turn += calls;
         if wall < duration / (2 * ROUNDS) {

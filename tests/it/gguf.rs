@@ -91,6 +91,7 @@ fn each_fault_of_a_file_is_named() {
         ask(patched(DENSE, mark, distance, bytes).path(), &["-p", "Hi"]).assert_refused(1, &[MODEL, words]);
     }
     ask(&fixture(DENSE), &["-p", "Hi", "--compression", "4bit"]).assert_refused(1, &["cannot be compressed"]);
+    ask(&test_data("mtp/gguf-beside/mtp-model.gguf"), &["-p", "Hi"]).assert_refused(1, &["only an MTP head"]);
     let tower = fixture("gguf-qwen3_5-vision").join("mmproj-F32.gguf");
     ask(&tower, &["-p", "Hi"]).assert_refused(1, &["vision tower (mmproj)"]);
 }

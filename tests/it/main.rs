@@ -7,6 +7,7 @@ mod batch;
 mod card;
 mod chat;
 mod command_line;
+mod cpu;
 mod gguf;
 mod imports;
 mod measuring;

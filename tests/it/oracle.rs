@@ -54,8 +54,9 @@ fn check_all(model: &str, expected: &Expected, options: &Options) {
     }
 }
 
-fn check_fixtures(mode: Mode) {
-    let mut options = Options::default();
+fn check_fixtures(device: &str, mode: Mode) {
+ let mut options = Options::default();
+ options.device = Some(device.into());
     options.mode = mode;
     options.ram_bytes = Some(0);
     for folder in fixtures() {
@@ -65,12 +66,18 @@ fn check_fixtures(mode: Mode) {
 
 #[test]
 fn every_fixture_matches_transformers_when_resident() {
-    check_fixtures(Mode::Resident);
+    check_fixtures("0", Mode::Resident);
 }
 
 #[test]
 fn every_fixture_matches_transformers_when_streamed() {
-    check_fixtures(Mode::Stream);
+    check_fixtures("0", Mode::Stream);
+}
+
+#[test]
+fn every_fixture_matches_transformers_on_the_cpu() {
+    check_fixtures("cpu", Mode::Resident);
+    check_fixtures("cpu", Mode::Stream);
 }
 
 /// Mesa's OpenGL has no optional feature. Other systems may have no OpenGL with compute shaders.

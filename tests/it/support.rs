@@ -114,14 +114,14 @@ impl Scratch {
     }
 }
 
-/// The binary, kept off the network.
+/// The binary, kept off the network. It runs on the first adapter, so that the shaders are tested with no GPU too.
 pub fn sluice(arguments: &[&str]) -> Command {
     piped(Path::new(env!("CARGO_BIN_EXE_sluice")), arguments)
 }
 
 pub fn piped(binary: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(binary);
-    command.args(arguments).env("HF_HUB_OFFLINE", "1").env_remove("SLUICE_LOG");
+    command.args(arguments).env("HF_HUB_OFFLINE", "1").env_remove("SLUICE_LOG").env("SLUICE_DEVICE", "0");
     command.env("SLUICE_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command

@@ -1,16 +1,19 @@
 //! The CPU behind the seam. Its work is done when each call returns.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{any::Any, ops::Range, sync::Arc, time::Instant};
 
 use super::{
+    fast::Kernels,
     memory::{self, view_mut, view_range},
+    pool::Pool,
     scalar,
+    simd::Level,
 };
 use crate::{
     backend::{
         buffer::{Buffer, Place},
         host_block::HostBlock,
-        info::{Api, DeviceInfo, Upload},
+        info::{Api, DeviceInfo, Precision, Upload},
         kernel::Kernel,
         ledger::{Claim, Ledger},
         memory::DeviceMemory,
@@ -18,14 +21,19 @@ use crate::{
         seam::{Backend, Device, Read, Staging, Submission, Traits},
         window::Window,
     },
-    error::Result,
+    error::{Error, Result},
     size::GIB,
+    system,
     trace::{Activity, Monitor},
 };
+
+const MAX_THREADS: usize = 1024;
 
 pub struct CpuDevice {
     info: DeviceInfo,
     ledger: Ledger,
+    /// `None` for the scalar ones.
+    kernels: Option<Kernels>,
 }
 
 impl CpuDevice {
@@ -33,7 +41,27 @@ impl CpuDevice {
     /// kernel is proved against.
     pub fn scalar() -> Arc<dyn Device> {
         let info = DeviceInfo { name: "scalar reference".into(), backend: Api::Cpu, software: false };
-        Arc::new(Self { info, ledger: Ledger::new(None) })
+        Arc::new(Self { info, ledger: Ledger::new(None), kernels: None })
+    }
+
+    pub fn open(threads: Option<usize>, precision: Precision) -> Result<Arc<dyn Device>> {
+        Self::at_level(Level::chosen()?, threads.unwrap_or_else(system::usable_cores), precision)
+    }
+
+    pub fn at_level(level: Level, threads: usize, precision: Precision) -> Result<Arc<dyn Device>> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::InvalidInput(format!(
+                "the number of threads must be from 1 to {MAX_THREADS}"
+            )));
+        }
+        let info = DeviceInfo { name: system::processor_name(), backend: Api::Cpu, software: false };
+        let kernels = Some(Kernels::new(level, Pool::new(threads)?, precision));
+        Ok(Arc::new(Self { info, ledger: Ledger::new(None), kernels }))
+    }
+
+    /// Those of a device that is the CPU.
+    pub fn kernels_of(device: &dyn Device) -> Option<&Kernels> {
+        (device as &dyn Any).downcast_ref::<Self>()?.kernels.as_ref()
     }
 }
 
@@ -43,14 +71,16 @@ impl Device for CpuDevice {
     }
 
     fn driver(&self) -> String {
-        "scalar".into()
+        self.kernels.as_ref().map_or("scalar".into(), |kernels| {
+            format!("{}, {} threads", kernels.level.name(), kernels.pool.threads())
+        })
     }
 
     fn traits(&self) -> Traits {
         Traits {
             shares_host_memory: true,
             is_cpu: true,
-            routes_experts: true,
+            routes_experts: self.kernels.is_none(),
             max_binding_bytes: GIB,
             backend_bytes: 0,
         }
@@ -81,7 +111,7 @@ impl Device for CpuDevice {
     }
 
     fn backend(self: Arc<Self>, monitor: Monitor) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(CpuBackend { device: self, monitor }))
+        Ok(Box::new(CpuBackend { kernels: self.kernels.clone(), device: self, monitor }))
     }
 }
 
@@ -102,6 +132,7 @@ impl Staging for CpuStaging {
 
 struct CpuBackend {
     device: Arc<CpuDevice>,
+    kernels: Option<Kernels>,
     monitor: Monitor,
 }
 
@@ -155,15 +186,19 @@ impl Backend for CpuBackend {
     fn run(&mut self, kernel: Kernel) -> Result<()> {
         self.monitor.check_interrupt()?;
         let start = Instant::now();
-        scalar::run(&kernel);
-        self.monitor.trace.record(Activity::Compute, start, start.elapsed());
+        match &mut self.kernels {
+            Some(kernels) => kernels.run(&kernel),
+            None => scalar::run(&kernel),
+        }
+        if let Kernel::Product(product) = &kernel {
+            self.monitor.trace.count(|counts| counts.cpu_bytes += product.tile.layout.stored_bytes());
+        }
+        self.monitor.trace.record(Activity::CpuCompute, start, start.elapsed());
         Ok(())
     }
 
     fn run_peak(&mut self, _: &Buffer) -> Result<u64> {
-        const STEPS: u64 = 1 << 20;
-        std::hint::black_box((0..STEPS).fold(0.0f64, |sum, _| sum * std::hint::black_box(0.5) + 1.0));
-        Ok(STEPS)
+        Ok(self.kernels.as_ref().map_or(0, Kernels::run_peak))
     }
 
     fn read(&mut self, reads: &mut [Read]) -> Result<()> {

@@ -67,6 +67,22 @@ pub fn cards() -> Vec<Card> {
     cards_on(wgpu::Backends::PRIMARY | wgpu::Backends::GL)
 }
 
+/// Whether any card is more than a software adapter.
+pub fn has_real_card() -> bool {
+    let has_real = |cards: Vec<Card>| {
+        cards.iter().any(|card| CardKind::of(&card.adapters[0].get_info()) != CardKind::Software)
+    };
+    // Loading Mesa's software drivers takes 100 MB, and on Linux a card shows in the file system.
+    let nodes = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg", "/dev/kgsl-3d0", "/dev/mali0", "/dev/nvgpu"];
+    let names_a_driver = ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VK_ADD_DRIVER_FILES"]
+        .iter()
+        .any(|name| std::env::var_os(name).is_some());
+    let may_have_one = !cfg!(target_os = "linux")
+        || names_a_driver
+        || nodes.iter().any(|node| std::path::Path::new(node).exists());
+    may_have_one && (has_real(cards_on(wgpu::Backends::PRIMARY)) || has_real(cards_on(wgpu::Backends::GL)))
+}
+
 fn cards_on(backends: wgpu::Backends) -> Vec<Card> {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends,

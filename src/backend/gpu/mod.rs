@@ -24,6 +24,7 @@ mod vulkan;
 
 #[cfg(test)]
 pub use adapter::CardKind;
+pub use adapter::has_real_card;
 pub use backend::{GpuBackend, GpuDevice};
 #[cfg(test)]
 pub use capabilities::Capabilities;

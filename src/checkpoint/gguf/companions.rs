@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::{config::Description, header::Header, model::header, tower};
 use crate::{
-    checkpoint::{hub::Repository, tensor::Tensor},
+    checkpoint::{config::Config, hub::Repository, tensor::Tensor},
     error::{Error, Result},
 };
 
@@ -31,9 +31,23 @@ impl Companions {
         let Some(files) = repository.gguf().filter(|_| is_hybrid) else { return Ok(found) };
         let width = model.config.size("hidden_size")?;
         let own_name = &files.parts[0];
+        let title = |metadata: &Config| metadata.get::<String>("general.name").ok().flatten();
+        let own_title = title(&model.vocabulary.metadata);
+        let check_tower = |header: Header| {
+            let config = tower::vision_config(&header, width)?;
+            // A fine-tune may rightly use its base model's, so this is no refusal.
+            if let Some((theirs, ours)) =
+                title(header.metadata()).zip(own_title.as_ref()).filter(|(theirs, ours)| theirs != *ours)
+            {
+                tracing::info!(
+                    "pictures for {ours} will go through {}, the tower of {theirs}",
+                    header.metadata().path().display()
+                );
+            }
+            Ok(config)
+        };
         if wants_tower
-            && let Some((file, config)) =
-                best_of(repository, own_name, &files.towers, |header| tower::vision_config(&header, width))?
+            && let Some((file, config)) = best_of(repository, own_name, &files.towers, check_tower)?
         {
             let fields = &mut model.config.fields;
             fields.insert("vision_config".into(), config);

@@ -62,6 +62,7 @@ pub struct Description {
     pub generation: Config,
     pub vocabulary: Vocabulary,
     pub has_mtp_head: bool,
+    pub has_layers: bool,
 }
 
 impl Description {
@@ -70,6 +71,7 @@ impl Description {
         let tensors = names::translate(&config, &header.tensors)?;
         Ok(Self {
             has_mtp_head: tensors.iter().any(|tensor| tensor.name.starts_with("mtp.")),
+            has_layers: tensors.iter().any(|tensor| tensor.name.starts_with("model.layers.")),
             generation: generation_config(&header.vocabulary)?,
             vocabulary: header.vocabulary,
             config,
@@ -114,9 +116,12 @@ impl Keys<'_> {
     fn size(&self, key: &str) -> Result<Option<u32>> {
         let name = self.name(key);
         match self.metadata.fields.get(&name) {
-            Some(Value::Array(_)) => {
-                Err(self.metadata.unsupported(format!("`{name}` differs from layer to layer")))
-            }
+            Some(Value::Array(sizes)) => match &sizes[..] {
+                [first, rest @ ..] if rest.iter().all(|size| size == first) => {
+                    self.metadata.with_json(json!({&name: first})).size(&name).map(Some)
+                }
+                _ => Err(self.metadata.unsupported(format!("`{name}` differs from layer to layer"))),
+            },
             Some(value) if value != 0 => self.metadata.size(&name).map(Some),
             _ => Ok(None),
         }
@@ -150,6 +155,8 @@ impl Keys<'_> {
         metadata.only(&self.name("expert_gating_func"), &[1.into()])?;
         metadata.only(&self.name("rope.scaling.type"), &["none", "linear", "yarn"].map(Into::into))?;
         metadata.only(&self.name("rope.scaling.yarn_ext_factor"), &[1.0.into()])?;
+        // `yarn_attn_factor` is passed over, as in llama.cpp: the converter fills it from two unlike fields.
+        metadata.only(&self.name("rope.scaling.attn_factor"), &[1.0.into()])?;
         metadata.only(&self.name("attention.rope_pattern"), &[])?;
         metadata.only("prism.hadamard.version", &[])
     }
@@ -174,7 +181,7 @@ impl Keys<'_> {
             // The half keeps the product from rounding down.
             "partial_rotary_factor": turned_width.map(|width| ((f64::from(width) + 0.5) / f64::from(head_width)).min(1.0)),
             "original_max_position_embeddings": self.size("rope.scaling.original_context_length")?,
-            "attention_factor": self.get::<f64>("rope.scaling.yarn_attn_factor")?,
+
             "beta_fast": self.get::<f64>("rope.scaling.yarn_beta_fast")?,
             "beta_slow": self.get::<f64>("rope.scaling.yarn_beta_slow")?,
             "truncate": self.get::<bool>("rope.scaling.yarn_truncate")?,

@@ -55,7 +55,14 @@ pub fn vocabulary(repository: &Repository, parts: &[String]) -> Result<Vocabular
 }
 
 pub fn describe(repository: &Repository, parts: &[String]) -> Result<Description> {
-    Description::of(joined(repository, parts)?)
+    let description = Description::of(joined(repository, parts)?)?;
+    if description.has_mtp_head && !description.has_layers {
+        return Err(Error::checkpoint(
+            description.config.path(),
+            "this is only an MTP head; name the model that it goes beside",
+        ));
+    }
+    Ok(description)
 }
 
 /// Under the names that transformers gives them.

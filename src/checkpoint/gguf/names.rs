@@ -123,6 +123,8 @@ impl Translation<'_> {
         let named = |module: &str| format!("{layer}.{module}.{kind}");
         let is_recurrent = || self.stored.iter().any(|other| other.name == format!("blk.{index}.ssm_a"));
         match (module, kind) {
+            // The model's own serve as well, since every draft is verified.
+            ("nextn.embed_tokens" | "nextn.shared_head_head", _) => {}
             ("ssm_a", "") => self.keep(tensor, format!("{layer}.linear_attn.A_log")),
             ("ssm_dt", "bias") => self.keep(tensor, format!("{layer}.linear_attn.dt_bias")),
             (_, kind) if kind != "weight" && kind != "bias" => {

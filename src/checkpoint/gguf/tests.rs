@@ -56,3 +56,26 @@ fn a_file_that_is_cut_anywhere_is_refused() {
         assert!(refusal.contains("truncated"), "{length}: {refusal}");
     }
 }
+
+#[test]
+fn yarns_magnitude_follows_from_its_factor_alone() {
+    let magnitude = |key: &str| {
+        let mut header = parse(&fixture("gguf-qwen2-yarn")).unwrap();
+        header.vocabulary.metadata.fields.insert(format!("qwen2.rope.scaling.{key}"), 0.878.into());
+        Ok::<_, crate::Error>(
+            crate::model::program(&Description::of(header)?.config, &|_| false)?.ropes[0].magnitude,
+        )
+    };
+    assert!((magnitude("yarn_attn_factor").unwrap() - (1.0 + 0.1 * 4f32.ln())).abs() < 1e-6);
+    assert!(magnitude("attn_factor").is_err());
+}
+
+#[test]
+fn a_tower_with_more_parts_is_no_companion() {
+    let path =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/gguf-qwen3_5-vision/mmproj-F32.gguf");
+    let mut header = parse(&std::fs::read(path).unwrap()).unwrap();
+    super::tower::vision_config(&header, 32).unwrap();
+    header.tensors[0].name = "v.deepstack.0.fc1.weight".into();
+    assert!(super::tower::vision_config(&header, 32).is_err());
+}

@@ -48,6 +48,8 @@ pub fn vision_config(header: &Header, text_width: u32) -> Result<Value> {
             metadata.wrong(format!("this tower is for a model {output_width} wide, not {text_width}"))
         );
     }
+    // Qwen3-VL's tower is of the same type, but has more parts.
+    renamed(header, header.tensors.iter().filter(|tensor| tensor.name != FRAMES[1]).cloned())?;
     let patch_side = size("patch_size")?;
     let mean: [f32; 3] = metadata.require("clip.vision.image_mean")?;
     let deviation: [f32; 3] = metadata.require("clip.vision.image_std")?;
@@ -69,6 +71,18 @@ pub fn vision_config(header: &Header, text_width: u32) -> Result<Value> {
 
 /// Under transformers' names. The file must be downloaded.
 pub fn tensors(header: &Header) -> Result<Vec<Tensor>> {
+    renamed(
+        header,
+        header
+            .tensors
+            .iter()
+            .filter(|tensor| !FRAMES.contains(&&*tensor.name))
+            .cloned()
+            .chain([patch_projection(header)?]),
+    )
+}
+
+fn renamed(header: &Header, stored: impl Iterator<Item = Tensor>) -> Result<Vec<Tensor>> {
     let translate = |tensor: &Tensor| {
         let (module, kind) = tensor.name.rsplit_once('.')?;
         let module = match module.strip_prefix("v.blk.").and_then(|rest| rest.split_once('.')) {
@@ -77,8 +91,7 @@ pub fn tensors(header: &Header) -> Result<Vec<Tensor>> {
         };
         Some(Tensor { name: format!("model.visual.{module}.{kind}"), ..tensor.clone() })
     };
-    let stored = header.tensors.iter().filter(|tensor| !FRAMES.contains(&&*tensor.name)).cloned();
-    (stored.chain([patch_projection(header)?]))
+    stored
         .map(|tensor| translate(&tensor).ok_or_else(|| unknown_tensor(header.metadata(), &tensor.name)))
         .collect()
 }

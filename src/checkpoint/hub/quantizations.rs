@@ -86,7 +86,7 @@ impl GgufFiles {
         if let Some(file) = files().find(|name| tag.is_some_and(|tag| name.eq_ignore_ascii_case(tag))) {
             return Ok(Self::around(file, names));
         }
-        let is_model = |name: &&String| !is_tower(name) && !is_mtp_head(name) && !is_importance_matrix(name);
+        let is_model = |name: &&String| !is_tower(name) && !is_mtp_head(name) && !is_other_sidecar(name);
         let mut models = Vec::from_iter(files().filter(is_model));
         models.sort();
         models.dedup_by_key(|name| stem(name).to_owned());
@@ -117,17 +117,25 @@ impl GgufFiles {
     }
 }
 
-fn is_importance_matrix(path: &str) -> bool {
+/// An importance matrix, or a drafter of a kind that Sluice does not run.
+fn is_other_sidecar(path: &str) -> bool {
     let name = file_name(path);
-    name.starts_with("imatrix")
-        || name.ends_with("imatrix.gguf") && !name.contains("-q") && !name.contains("-iq")
+    let is_quantization = |word: &str| {
+        word.trim_start_matches('i').strip_prefix('q').is_some_and(|rest| rest.starts_with(char::is_numeric))
+    };
+    let is_matrix = name.contains("imatrix") && !name.split(['-', '.']).any(is_quantization);
+    is_matrix || ["dflash-", "eagle3-", "dspark-"].iter().any(|kind| name.contains(kind))
 }
 
 /// The fewest of a name's last words that no other model has.
 fn shortest_tag<'a>(name: &'a str, models: &[&String]) -> &'a str {
     let stem = stem(name);
     let is_own = |tag: &&str| models.iter().filter(|other| has_tag(other, &tag.to_lowercase())).count() == 1;
-    stem.rmatch_indices(['-', '.', '/']).map(|(at, _)| &stem[at + 1..]).find(is_own).unwrap_or(name)
+    // The dot in `1.7B` starts no word.
+    let starts = stem
+        .rmatch_indices(['-', '.', '/'])
+        .filter(|&(at, mark)| mark != "." || !stem[at + 1..].starts_with(char::is_numeric));
+    starts.map(|(at, _)| &stem[at + 1..]).find(is_own).unwrap_or(name)
 }
 
 #[cfg(test)]
@@ -147,7 +155,8 @@ mod tests {
             "Q8_0/m-Q8_0-00002-of-00002.gguf",
             "mmproj-F16.gguf",
             "mtp-m-Q8_0.gguf",
-            "m-imatrix.gguf",
+            "m-Qwen.imatrix.gguf",
+            "eagle3-m-Q8_0.gguf",
             "../m-Q5_0.gguf",
         ];
         GgufFiles::choose(&names.map(String::from), tag, |parts| Some(parts.len() as u64 * (1 << 30)))

@@ -129,15 +129,8 @@ impl Repository {
                     if !downloader.client.settings.offline {
                         tracing::warn!("using the cached copy, since it could not be checked: {problem}");
                     }
-                    let snapshot = downloader.cache.snapshot(&commit);
-                    let names = files::names_below(&snapshot)?;
-                    let gguf = match tag.is_none() && snapshot.join(files::CONFIG).is_file() {
-                        true => None,
-                        false => choose(&names, tag, |part| Some(snapshot.join(part).metadata().ok()?.len()))
-                            .map_err(|lack| {
-                                Error::Hub(format!("{problem}; and of {id} in the cache: {lack}"))
-                            })?,
-                    };
+                    let (commit, gguf) = choose_cached(&downloader.cache, commit, tag, revision == "main")
+                        .map_err(|lack| Error::Hub(format!("{problem}; and of {id} in the cache: {lack}")))?;
                     (commit, None, gguf)
                 }
                 // `models/lama` is a well-formed id, but beside a folder `models` more likely a slip.
@@ -168,6 +161,7 @@ impl Repository {
         }
         let file = match File::open(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
+                crate::small_file::refuse_dangling(&path)?;
                 return Err(Error::checkpoint(
                     &path,
                     "this part of a split model is missing; download it beside the others",
@@ -234,6 +228,9 @@ impl Repository {
     pub fn download_files(&self, names: &[String]) -> Result<()> {
         let Some(Remote { downloader, revision, commit, .. }) = &self.remote else { return Ok(()) };
         downloader.fetch(commit, names)?;
+        if self.remote.as_ref().is_some_and(|remote| remote.file_names.is_none()) {
+            return Ok(());
+        }
         // Only now, so that until a new commit is whole the old one still runs offline.
         downloader.cache.remember(revision, commit)
     }
@@ -269,6 +266,30 @@ fn choose(
         (None, Some(problem)) if !names.iter().any(|name| is_gguf(name)) => Err(problem),
         _ => GgufFiles::choose(names, tag, |parts| parts.iter().map(&bytes).sum()).map(Some),
     }
+}
+
+/// Each quantization lies in the snapshot of the commit at which it was pulled, which `may_be_older`.
+fn choose_cached(
+    cache: &Cache,
+    commit: String,
+    tag: Option<&str>,
+    may_be_older: bool,
+) -> Result<(String, Option<GgufFiles>), String> {
+    let choose_in = |commit: String| {
+        let snapshot = cache.snapshot(&commit);
+        if tag.is_none() && snapshot.join(files::CONFIG).is_file() {
+            return Ok((commit, None));
+        }
+        let names = files::names_below(&snapshot).map_err(|error| error.to_string())?;
+        Ok((commit, choose(&names, tag, |part| Some(snapshot.join(part).metadata().ok()?.len()))?))
+    };
+    choose_in(commit).or_else(|lack| {
+        let others = names_in(&cache.snapshot(""))
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|_| may_be_older && tag.is_some());
+        others.filter_map(|commit| choose_in(commit).ok()).next().ok_or(lack)
+    })
 }
 
 /// Returns what the revision now has.

@@ -520,4 +520,12 @@ fn of_a_gguf_repository_only_the_chosen_quantization_is_fetched() {
         assert!(!crate::checkpoint::Tensors::survey(&scene.locate(name).unwrap()).unwrap().headers_only);
     }
     assert_says(scene.locate("owner/model:Q3_K_M"), "in the cache: it has no GGUF file for `Q3_K_M`");
+
+    scene.options.offline = false;
+    scene.hub.state().commit = "b".repeat(40);
+    scene.locate("owner/model:Q3_K_M").unwrap().download_weights().unwrap();
+    scene.options.offline = true;
+    for name in ["owner/model:Q4_0", "owner/model:Q3_K_M"] {
+        scene.locate(name).unwrap().download_weights().unwrap();
+    }
 }

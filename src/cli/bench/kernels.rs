@@ -134,10 +134,15 @@ pub fn run(args: &Args) -> Outcome {
     let show =
         |line: String| if args.json { Ok(()) } else { output::print(format_args!("{}\n", line.trim_end())) };
     show(format!(
-        "{}\ncopy {copy_gb_per_second:.1} GB/s, arithmetic {gflops:.0} GFLOP/s, by the {clock} clock\n",
-        report.device
+        "{}\n{} {copy_gb_per_second:.1} GB/s, arithmetic {gflops:.0} GFLOP/s ({:.0} GMAC/s), by the {clock} clock\n",
+        report.device,
+        if device.traits().is_cpu { "read" } else { "copy" },
+        gflops / 2.0
     ))?;
-    show(format!("{:44} {:>11} {:>13} {:>14}  method", "kernel", "microseconds", "GB/s", "GFLOP/s"))?;
+    show(format!(
+        "{:44} {:>11} {:>13} {:>14} {:>8}  method",
+        "kernel", "microseconds", "GB/s", "GFLOP/s", "GMAC/s"
+    ))?;
 
     let mut shown = Ok(());
     let mut on_timing = |timing: Timing| {
@@ -146,13 +151,14 @@ pub fn run(args: &Args) -> Outcome {
         let speedup = saved.speedup(&timing);
         if shown.is_ok() {
             shown = show(format!(
-                "{:44} {:12.1} {:8.1} {:3.0}% {:9.1} {:3.0}%  {}{}",
+                "{:44} {:12.1} {:8.1} {:3.0}% {:9.1} {:3.0}% {:8.1}  {}{}",
                 timing.name,
                 timing.microseconds,
                 timing.gb_per_second,
                 100.0 * share_of_copy,
                 timing.gflops,
                 100.0 * share_of_peak,
+                timing.gflops / 2.0,
                 timing.method.as_deref().unwrap_or_default(),
                 speedup.map_or(String::new(), |speedup| format!("  {speedup:.2}x the saved run")),
             ));

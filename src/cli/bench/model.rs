@@ -36,6 +36,9 @@ pub struct Args {
     /// Tokens to decode; 0 leaves decoding out
     #[arg(short = 'n', long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(..1 << 24))]
     n_gen: u32,
+    /// Tokens in the cache before decoding starts
+    #[arg(short = 'd', long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..1 << 24))]
+    depth: u32,
     /// How often each is timed
     #[arg(short, long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     repetitions: u32,
@@ -70,6 +73,7 @@ pub fn run(args: &Args) -> Outcome {
     let work = Workload {
         prompt_tokens: args.n_prompt,
         generated_tokens: args.n_gen,
+        depth: args.depth,
         repetitions: args.repetitions,
     };
     let device = output::open_device(&given.device_choice())?;
@@ -110,7 +114,7 @@ pub fn run(args: &Args) -> Outcome {
             rate(rates.tokens_per_second),
             Size(rates.pass.read_bytes as u64).to_string(),
             Size(rates.pass.upload_bytes as u64).to_string(),
-            format!("{:.3}", rates.pass.gpu_seconds),
+            format!("{:.3}", rates.pass.gpu_seconds + rates.pass.cpu_seconds),
             format!("{:.3}", rates.pass.stall_seconds),
         ]
     });

@@ -34,7 +34,7 @@ impl Group {
 }
 
 /// One of the eight 6-bit scales of Q4_K and Q5_K, and its minimum.
-pub fn k_scales(packed: &[u8], index: usize) -> [u8; 2] {
+fn k_scales(packed: &[u8], index: usize) -> [u8; 2] {
     match index {
         0..4 => [packed[index] & 63, packed[index + 4] & 63],
         _ => [
@@ -45,6 +45,7 @@ pub fn k_scales(packed: &[u8], index: usize) -> [u8; 2] {
 }
 
 /// One of sixteen.
+#[inline(always)]
 pub fn q3_k_scale(packed: &[u8], index: usize) -> i8 {
     let low = packed[index % 8] >> (index / 8 * 4) & 15;
     let high = packed[8 + index % 4] >> (index / 4 * 2) & 3;
@@ -52,12 +53,13 @@ pub fn q3_k_scale(packed: &[u8], index: usize) -> i8 {
 }
 
 /// Half of the scale, since [`FP4_VALUES`] are doubled: a power of two for MXFP4, and E4M3 for NVFP4.
+#[inline(always)]
 pub fn fp4_block_scale(kind: BlockType, byte: u8) -> f32 {
     match (kind, byte) {
         (MXFP4, 0..2) => f32::from_bits(0x0020_0000 << byte),
         (MXFP4, _) => f32::from_bits(u32::from(byte - 1) << 23),
         (_, 0x7f) => 0.0,
-        _ => f16::from_bits(u16::from(byte & 0x7f) << 7).to_f32() * 128.0,
+        _ => f16::from_bits(u16::from(byte & 0x7f) << 7).to_f32_const() * 128.0,
     }
 }
 

@@ -69,7 +69,9 @@ pub fn load(mut file: Vocabulary) -> Result<(Tokenizer, TokenizerConfig)> {
         [("bos", "bos", 1), ("eos", "eos", 2), ("unk", "unknown", 0), ("pad", "padding", count)]
     {
         let name_of_id = key(&format!("{stored}_token_id"));
-        let id = metadata.get::<usize>(&name_of_id)?;
+        let id = metadata
+            .get::<i64>(&name_of_id)?
+            .map(|id| if id == -1 { u32::MAX as usize } else { id as usize });
         // Some files say "none" with -1.
         if id.is_some_and(|id| id >= count && id != u32::MAX as usize) {
             return Err(metadata.wrong(format!("`{name_of_id}` is beyond its {count} tokens")));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use half::f16;
+use half::{f16, slice::HalfFloatSliceExt};
 
 use super::math::{dot, nth, nth_mut, sigmoid};
 use crate::backend::{
@@ -27,7 +27,7 @@ pub fn encode(cache_type: CacheType, values: &[f32], side: usize, entry: &mut [u
     let width = values.len();
     if cache_type == CacheType::F16 {
         let halves = &mut bytemuck::cast_slice_mut::<_, f16>(entry)[side * width..];
-        return halves.iter_mut().zip(values).for_each(|(half, &value)| *half = f16::from_f32(value));
+        return halves[..width].convert_from_f32_slice(values);
     }
     let (codes, sizes) = entry.split_at_mut(width / 2);
     let codes = &mut bytemuck::cast_slice_mut::<_, i8>(codes)[side * width..][..width];

@@ -1,0 +1,376 @@
+//! Attention over the paged KV cache, with an online softmax.
+//!
+//! A task takes some rows of one sequence, some KV heads and some of the keys. It decodes 32 keys and values
+//! at a time, once for all its queries.
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
+
+use super::workers::{Workers, room, with_scratch};
+use crate::backend::{
+    cpu::{
+        memory::{View, view, view_mut},
+        parts::Parts,
+        scalar::attention::locate,
+        simd::{LANES, Simd, Vector, padded, prefetch},
+    },
+    kernel::{Attention, PagedCache},
+    tables::{CacheType, Row},
+};
+
+const KEYS: usize = 2 * LANES;
+const BLOCK_ROWS: usize = 64;
+/// A few rows have their keys split, into at most so many parts in all.
+const MAX_SPLIT_ROWS: usize = 64;
+const LEAST_SPLIT_KEYS: usize = 256;
+
+/// How the work is cut. It follows from the shapes alone, so the number of threads changes no bit.
+#[derive(Clone, Copy)]
+struct Cuts {
+    width: usize,
+    /// For a head's values.
+    vectors: usize,
+    /// The query heads of a KV head.
+    group: usize,
+    block_rows: usize,
+    kv_heads: usize,
+    splits: usize,
+}
+
+impl Cuts {
+    /// A query's state is its weighted values, its weights' sums by lane, and its largest score.
+    fn state_vectors(self) -> usize {
+        self.vectors + 2
+    }
+
+    /// `[KV head, row, head of the group, state]`
+    fn task_vectors(self) -> usize {
+        self.kv_heads * self.block_rows * self.group * self.state_vectors()
+    }
+}
+
+struct Operands<'a, V> {
+    v: V,
+    cache: &'a PagedCache<'a>,
+    cuts: Cuts,
+    tables: &'a [u32],
+    queries: &'a [f32],
+    segments: &'a [View<'a, u8>],
+}
+
+pub fn attend<V: Simd>(workers: Workers<V>, attention: &Attention) {
+    let Workers { v, pool, shared, .. } = workers;
+    let cache = &attention.cache;
+    let shape = cache.shape;
+    let tables = view::<u32>(cache.tables);
+    let queries = view::<f32>(attention.queries);
+    let segments = Vec::from_iter(cache.segments.iter().map(|segment| view::<u8>(&segment.buffer)));
+    let rows = cache.rows.read(&tables);
+    let runs = rows.chunk_by(|a, b| a.pages_at == b.pages_at);
+    // Each block has room for the longest, so a prompt among single rows gets short ones.
+    let block_rows = rows.len().div_ceil(runs.clone().count()).min(BLOCK_ROWS);
+    let mut blocks: Vec<Range<usize>> = Vec::new();
+    for block in runs.flat_map(|run| run.chunks(block_rows)) {
+        let start = blocks.last().map_or(0, |last| last.end);
+        blocks.push(start..start + block.len());
+    }
+    let [width, heads, all_kv_heads] =
+        [shape.head_width, shape.heads, shape.kv_heads].map(|size| size as usize);
+    let keys = (cache.rows.keys_end - cache.rows.keys_start) as usize;
+    let cuts = Cuts {
+        width,
+        vectors: width.div_ceil(LANES),
+        group: heads / all_kv_heads,
+        block_rows,
+        // Where memory is the limit, a task reads neighbouring heads.
+        kv_heads: if block_rows <= 4 { (1024 / width).min(all_kv_heads.div_ceil(2)) } else { 1 },
+        splits: keys.div_ceil(LEAST_SPLIT_KEYS).min(MAX_SPLIT_ROWS / rows.len()).max(1),
+    };
+    let head_sets = all_kv_heads.div_ceil(cuts.kv_heads);
+    let operands = Operands { v, cache, cuts, tables: &tables, queries: &queries, segments: &segments };
+    let states = room(shared, head_sets * cuts.splits * blocks.len() * cuts.task_vectors());
+    let parts = Parts::chunks(states, cuts.task_vectors());
+    pool.run(parts.count(), &|task| {
+        let first_head = task / blocks.len() / cuts.splits * cuts.kv_heads;
+        let kv_heads = first_head..all_kv_heads.min(first_head + cuts.kv_heads);
+        let block = &blocks[task % blocks.len()];
+        operands.walk(
+            block.start,
+            &rows[block.clone()],
+            kv_heads,
+            task / blocks.len() % cuts.splits,
+            parts.chunk(task),
+        );
+    });
+    drop(parts);
+
+    let gates = attention.gates.map(view::<f32>);
+    let gates = gates.as_deref();
+    let mut output = view_mut::<f32>(attention.output);
+    let output = Parts::chunks(&mut output[..rows.len() * heads * width], heads * width);
+    pool.run(rows.len(), &|row| {
+        let block = blocks.partition_point(|block| block.end <= row);
+        for (head, target) in output.chunk(row).chunks_mut(width).enumerate() {
+            let kv_head = head / cuts.group;
+            let task = kv_head / cuts.kv_heads * cuts.splits * blocks.len() + block;
+            let query = (kv_head % cuts.kv_heads * block_rows + row - blocks[block].start) * cuts.group
+                + head % cuts.group;
+            let first = &states[task * cuts.task_vectors() + query * cuts.state_vectors()..];
+            let gate = gates.map(|gates| &gates[(2 * (row * heads + head) + 1) * width..][..width]);
+            operands.merge(cast_slice(first), blocks.len() * cuts.task_vectors(), gate, target);
+        }
+    });
+}
+
+impl<V: Simd> Operands<'_, V> {
+    /// The cache from each key's first KV head on; nothing for a key outside `keys`.
+    fn entries(&self, row: &Row, first: usize, keys: &Range<usize>) -> [&[u8]; KEYS] {
+        std::array::from_fn(|offset| match keys.contains(&(first + offset)) {
+            true => {
+                let (segment, words) =
+                    locate(self.cache, row.slot_of((first + offset) as u32, self.tables), 0);
+                &self.segments[segment][4 * words.start..]
+            }
+            false => &[],
+        })
+    }
+
+    fn walk(
+        &self,
+        first_row: usize,
+        rows: &[Row],
+        kv_heads: Range<usize>,
+        split: usize,
+        states: &mut [Vector],
+    ) {
+        let cuts = self.cuts;
+        let shape = self.cache.shape;
+        let states: &mut [V::Floats] = cast_slice_mut(states);
+        for state in states.chunks_mut(cuts.state_vectors()) {
+            state.fill(Zeroable::zeroed());
+            state[cuts.vectors + 1] = cast([f32::MIN; LANES]);
+        }
+        let start = rows.iter().map(|row| row.keys_start(shape.window)).min().unwrap_or(0) as usize;
+        let keys = start..rows.iter().map(Row::keys_end).max().unwrap_or(0) as usize;
+        let steps = keys.start / KEYS..keys.end.div_ceil(KEYS);
+        let [first_step, end_step] =
+            [split, split + 1].map(|split| steps.start + steps.len() * split / cuts.splits);
+        let mut next = self.entries(&rows[0], first_step * KEYS, &keys);
+        with_scratch(2 * KEYS * cuts.vectors, |scratch| {
+            let (keys_by_place, values) =
+                cast_slice_mut::<_, V::Floats>(scratch).split_at_mut(KEYS * cuts.vectors);
+            let keys_by_place = keys_by_place.as_chunks_mut().0;
+            let mut visible = [0; BLOCK_ROWS];
+            for step in first_step..end_step {
+                let entries = std::mem::replace(&mut next, self.entries(&rows[0], (step + 1) * KEYS, &keys));
+                for (visible, row) in visible.iter_mut().zip(rows) {
+                    *visible = visible_keys(row, (step * KEYS) as u32, shape.window);
+                }
+                let head_states = states.chunks_mut(cuts.block_rows * cuts.group * cuts.state_vectors());
+                for (kv_head, states) in kv_heads.clone().zip(head_states) {
+                    self.decode(&entries, &next, kv_head, keys_by_place, values);
+                    let query = |index: usize| {
+                        let head = kv_head * cuts.group + index % cuts.group;
+                        let row = index / cuts.group;
+                        (
+                            &self.queries[((first_row + row) * shape.heads as usize + head) * cuts.width..]
+                                [..cuts.width],
+                            visible[row],
+                        )
+                    };
+                    let count = rows.len() * cuts.group;
+                    let mut index = 0;
+                    while index < count {
+                        let states = &mut states[index * cuts.state_vectors()..];
+                        let left = count - index;
+                        let queries = |offset| query(index + offset);
+                        index += match left {
+                            4.. if V::IS_WIDE => {
+                                self.score::<4>(std::array::from_fn(queries), keys_by_place, values, states)
+                            }
+                            2.. => {
+                                self.score::<2>(std::array::from_fn(queries), keys_by_place, values, states)
+                            }
+                            _ => self.score::<1>(std::array::from_fn(queries), keys_by_place, values, states),
+                        };
+                    }
+                }
+            }
+        });
+    }
+
+    /// Sixteen values of a key (side 0) or a value (side 1), from this place in its head. Those past the head's
+    /// end are never used.
+    #[inline(always)]
+    fn load(&self, entry: &[u8], side: usize, place: usize) -> V::Floats {
+        let Self { v, cuts, .. } = *self;
+        if entry.is_empty() {
+            return v.zero();
+        }
+        if self.cache.cache_type == CacheType::F16 {
+            return v.load_halves(&padded(&entry[2 * (side * cuts.width + place)..]));
+        }
+        let size = &entry[2 * cuts.width + place / CacheType::BLOCK as usize * 4 + 2 * side..];
+        let size = f32::from_le_bytes([0, 0, size[0], size[1]]);
+        v.mul(v.to_floats(v.load_bytes(&padded(&entry[side * cuts.width + place..]))), v.splat(size / 127.0))
+    }
+
+    /// Keys become `[place in the head, key]`, and values `[vector, key]`.
+    fn decode(
+        &self,
+        entries: &[&[u8]; KEYS],
+        next: &[&[u8]; KEYS],
+        kv_head: usize,
+        keys: &mut [[V::Floats; 2]],
+        values: &mut [V::Floats],
+    ) {
+        let Self { v, cuts, .. } = *self;
+        let entry_bytes = 4 * self.cache.cache_type.entry_words(cuts.width as u32) as usize;
+        v.enable(
+            #[inline(always)]
+            || {
+                for vector in 0..cuts.vectors {
+                    for half in 0..2 {
+                        let mut by_key = [v.zero(); LANES];
+                        for (lane, target) in by_key.iter_mut().enumerate() {
+                            let key = half * LANES + lane;
+                            prefetch(
+                                next[key],
+                                kv_head * entry_bytes + vector * entry_bytes / cuts.vectors.max(1),
+                            );
+                            let entry = entries[key].get(kv_head * entry_bytes..).unwrap_or_default();
+                            *target = self.load(entry, 0, vector * LANES);
+                            values[vector * KEYS + key] = self.load(entry, 1, vector * LANES);
+                        }
+                        for (target, by_place) in keys[vector * LANES..].iter_mut().zip(v.transpose(&by_key))
+                        {
+                            target[half] = by_place;
+                        }
+                    }
+                }
+            },
+        )
+    }
+
+    /// Adds these keys to the states of so many queries, each with the bits of the keys that it sees.
+    #[allow(clippy::needless_range_loop, reason = "these loops unroll into registers")]
+    fn score<const N: usize>(
+        &self,
+        queries: [(&[f32], u32); N],
+        keys: &[[V::Floats; 2]],
+        values: &[V::Floats],
+        states: &mut [V::Floats],
+    ) -> usize {
+        let Self { v, cuts, .. } = *self;
+        if queries.iter().all(|&(_, visible)| visible == 0) {
+            return N;
+        }
+        let scale = 1.0 / (cuts.width as f32).sqrt();
+        v.enable(
+            #[inline(always)]
+            || {
+                let mut scores = [[v.zero(); 2]; N];
+                for (place, keys) in keys[..cuts.width].iter().enumerate() {
+                    for query in 0..N {
+                        let value = v.splat(queries[query].0[..cuts.width][place]);
+                        scores[query] = [
+                            v.fma(value, keys[0], scores[query][0]),
+                            v.fma(value, keys[1], scores[query][1]),
+                        ];
+                    }
+                }
+                let mut weights = [[0.0f32; KEYS]; N];
+                for query in 0..N {
+                    let state = &mut states[query * cuts.state_vectors()..][..cuts.state_vectors()];
+                    let hidden = hiding::<V>(queries[query].1);
+                    let [first, second] = scores[query];
+                    let scores =
+                        [v.fma(first, v.splat(scale), hidden[0]), v.fma(second, v.splat(scale), hidden[1])];
+                    let (largest, sums) =
+                        state.split_last_mut().expect("a state ends with its largest score");
+                    let top = v.largest(v.max(scores[0], scores[1]));
+                    if top > cast::<_, [f32; LANES]>(*largest)[0] {
+                        let shrinking = v.exp(v.sub(*largest, v.splat(top)));
+                        for sum in sums.iter_mut() {
+                            *sum = v.mul(*sum, shrinking);
+                        }
+                        *largest = v.splat(top);
+                    }
+                    let own = [v.exp(v.sub(scores[0], *largest)), v.exp(v.sub(scores[1], *largest))];
+                    sums[cuts.vectors] = v.add(sums[cuts.vectors], v.add(own[0], own[1]));
+                    weights[query] = cast(own);
+                }
+                // In memory, so that each is broadcast by a load.
+                let weights = std::hint::black_box(&weights);
+                for (vector, values) in values.as_chunks::<KEYS>().0.iter().enumerate() {
+                    let mut sums = [[v.zero(); 2]; N];
+                    for key in 0..LANES {
+                        for query in 0..N {
+                            for half in 0..2 {
+                                let key = half * LANES + key;
+                                sums[query][half] =
+                                    v.fma(v.splat(weights[query][key]), values[key], sums[query][half]);
+                            }
+                        }
+                    }
+                    for query in 0..N {
+                        let state = &mut states[query * cuts.state_vectors() + vector];
+                        *state = v.add(*state, v.add(sums[query][0], sums[query][1]));
+                    }
+                }
+            },
+        );
+        N
+    }
+
+    /// Joins one query's states, which lie `stride` apart.
+    fn merge(&self, states: &[V::Floats], stride: usize, gate: Option<&[f32]>, target: &mut [f32]) {
+        let Self { v, cuts, .. } = *self;
+        v.enable(
+            #[inline(always)]
+            || {
+                let mut largest = v.splat(f32::MIN);
+                for split in 0..cuts.splits {
+                    largest = v.max(largest, states[split * stride + cuts.vectors + 1]);
+                }
+                let mut sums = [v.zero(); 256 / LANES + 1];
+                for split in 0..cuts.splits {
+                    let state = &states[split * stride..][..cuts.state_vectors()];
+                    let share = v.exp(v.sub(state[cuts.vectors + 1], largest));
+                    for (sum, &own) in sums[..=cuts.vectors].iter_mut().zip(state) {
+                        *sum = v.fma(own, share, *sum);
+                    }
+                }
+                let inverse = v.splat(1.0 / v.sum(sums[cuts.vectors]));
+                for (vector, target) in target.chunks_mut(LANES).enumerate() {
+                    let mut values = v.mul(sums[vector], inverse);
+                    if let Some(gate) = gate {
+                        values = v.gate(values, v.load(&gate[vector * LANES..]));
+                    }
+                    v.store(values, target);
+                }
+            },
+        )
+    }
+}
+
+/// A bit for each of the keys from `first`.
+fn visible_keys(row: &Row, first: u32, window: Option<u32>) -> u32 {
+    if first >= row.keys_start(window) && first + KEYS as u32 <= row.trunk {
+        return u32::MAX;
+    }
+    (0..KEYS as u32).map(|offset| u32::from(row.sees(first + offset, window)) << offset).sum()
+}
+
+/// What to add to the scores.
+#[inline(always)]
+fn hiding<V: Simd>(visible: u32) -> [V::Floats; 2] {
+    let mut terms = [0.0f32; KEYS];
+    if visible != u32::MAX {
+        for (key, term) in terms.iter_mut().enumerate() {
+            *term = if visible >> key & 1 == 1 { 0.0 } else { f32::NEG_INFINITY };
+        }
+    }
+    cast(terms)
+}

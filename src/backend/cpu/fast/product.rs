@@ -1,0 +1,231 @@
+//! Matrix products: row by row for one token, and in panels for more.
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+
+use super::{
+    decode::{Rows, rows_of},
+    inputs::{Layout, prepare},
+    panel::{MAX_PANEL_ROWS, Panel, panel_rows},
+    strip::{Form, GROUPS, Number, STRIP, Strip},
+    workers::{Workers, room, with_scratch},
+};
+use crate::backend::info::Precision;
+use crate::{
+    backend::{
+        cpu::{
+            memory::{view, view_mut, with_tile},
+            parts::{Band, Parts},
+            simd::{LANES, Simd, Vector},
+        },
+        kernel::Product,
+    },
+    program::Combine,
+    quant::{Tile, ggml::GROUP},
+};
+
+/// Fewer do not repay the rounding of the weights.
+pub const LEAST_TOKENS_FOR_BYTES: usize = 48;
+/// Large enough to hide the cost of taking a task, and small enough for the threads to end together.
+const TASK_BYTES: usize = 48 << 10;
+/// Whole panels and whole vectors.
+const TASK_ROWS: usize = 48;
+const STRIP_VECTORS: usize = size_of::<Strip>() / size_of::<Vector>();
+
+struct Operands<'a, V> {
+    v: V,
+    tile: Tile<'a>,
+    rows: &'a dyn Rows,
+    /// The output's column for the tile's first row.
+    first_column: usize,
+    /// By column.
+    bias: Option<&'a [f32]>,
+    combine: Combine,
+}
+
+pub fn multiply<V: Simd>(mut workers: Workers<V>, product: &Product) {
+    let layout = product.tile.layout;
+    let [tokens, cols, width] = [product.tokens, layout.cols, product.output_width].map(|size| size as usize);
+    let columns = layout.rows.start as usize..layout.rows.end as usize;
+    let input = view::<f32>(product.input);
+    let vectors = product.bias.map(|bias| view::<f32>(bias.buffer));
+    let bias = product.bias.zip(vectors.as_ref()).map(|(bias, vectors)| &vectors[bias.at as usize..]);
+    let mut output = view_mut::<f32>(product.output);
+    let output = &mut output[..tokens * width];
+    with_tile(product.tile, |tile| {
+        let v = workers.v;
+        let rows = &*rows_of(v, tile);
+        let operands =
+            Operands { v, tile, rows, first_column: columns.start, bias, combine: product.combine };
+        if tokens == 1 || product.is_token_by_token {
+            let step = (TASK_BYTES / operands.row_bytes()).max(1).next_multiple_of(LANES);
+            operands.by_rows(
+                &mut workers,
+                &input[..tokens * cols],
+                &Parts::bands(output, width, columns, step),
+            );
+        } else {
+            // Larger tasks read the inputs less often.
+            let has_spare_tasks = tokens > LANES && columns.len() >= 8 * TASK_ROWS * workers.pool.threads();
+            let step = if has_spare_tasks { 2 * TASK_ROWS } else { TASK_ROWS };
+            operands.by_panels(&mut workers, &input, tokens, &Parts::bands(output, width, columns, step));
+        }
+    });
+}
+
+impl<V: Simd> Operands<'_, V> {
+    fn cols(&self) -> usize {
+        self.tile.header.cols as usize
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.tile.format.row_bytes(self.tile.header.cols).max(1) as usize
+    }
+
+    fn by_rows(&self, workers: &mut Workers<V>, input: &[f32], output: &Parts<f32>) {
+        let v = self.v;
+        let strips = self.cols().div_ceil(STRIP);
+        let tokens = input.len() / self.cols();
+        let rounded: &mut [Strip] = cast_slice_mut(room(workers.shared, tokens * strips * STRIP_VECTORS));
+        for (values, targets) in input.chunks(self.cols()).zip(rounded.chunks_mut(strips)) {
+            for (strip, target) in targets.iter_mut().enumerate() {
+                prepare(v, values, strip, self.rows.form(), target);
+            }
+        }
+        workers.pool.run(output.count(), &|task| {
+            let mut band = output.band(task);
+            let columns = band.columns();
+            for (token, input) in rounded.chunks(strips).enumerate() {
+                for column in columns.clone().step_by(LANES) {
+                    let mut sums = [0.0; LANES];
+                    self.rows.multiply(
+                        column - self.first_column,
+                        input,
+                        &mut sums[..LANES.min(columns.end - column)],
+                    );
+                    v.enable(
+                        #[inline(always)]
+                        || self.store(v.load(&sums), &mut band, token, column),
+                    );
+                }
+            }
+        });
+    }
+
+    fn by_panels(&self, workers: &mut Workers<V>, input: &[f32], tokens: usize, output: &Parts<f32>) {
+        let own = self.rows.form();
+        let rounds_to_bytes = workers.precision == Precision::Fast
+            && V::BYTE_OFFSET.is_some()
+            && tokens >= LEAST_TOKENS_FOR_BYTES;
+        let form =
+            if rounds_to_bytes { Form { is_interleaved: own.is_interleaved, ..Form::BYTES } } else { own };
+        let layout = Layout::new(form, tokens);
+        let inputs = room(workers.shared, self.cols().div_ceil(STRIP) * layout.sets() * layout.vectors());
+        layout.fill(self.v, workers.pool, input, self.cols(), inputs);
+        workers.pool.run(output.count(), &|task| {
+            let mut band = output.band(task);
+            let stride = band.columns().len().next_multiple_of(TASK_ROWS);
+            with_scratch(MAX_PANEL_ROWS * STRIP_VECTORS + layout.sets() * stride, |scratch| {
+                let (panel, sums) = scratch.split_at_mut(MAX_PANEL_ROWS * STRIP_VECTORS);
+                let panel = cast_slice_mut(panel).first_chunk_mut().expect("there is room for a panel");
+                sums.fill(Vector::zeroed());
+                let columns = band.columns();
+                self.accumulate(
+                    layout,
+                    inputs,
+                    columns.start - self.first_column..columns.end - self.first_column,
+                    panel,
+                    sums,
+                );
+                self.store_sets(layout, sums, &mut band);
+            });
+        });
+    }
+
+    /// `sums` is `[set, row]`.
+    fn accumulate(
+        &self,
+        layout: Layout,
+        inputs: &[Vector],
+        rows: std::ops::Range<usize>,
+        weights: &mut [Strip; MAX_PANEL_ROWS],
+        sums: &mut [Vector],
+    ) {
+        let strips = self.cols().div_ceil(STRIP);
+        let panels = rows.len().div_ceil(panel_rows::<V>());
+        // Few tokens stay in the cache, so the weights are read in their order. Many are read a strip at a time.
+        let is_by_panel = layout.sets() == 1;
+        let turn_bytes = (panel_rows::<V>() * self.row_bytes()).div_ceil(strips);
+        let ahead = rows.start + panel_rows::<V>() * if is_by_panel { 1 } else { panels };
+        let mut upcoming =
+            self.tile.bytes.get(ahead * self.row_bytes()..).unwrap_or_default().chunks(turn_bytes);
+        for turn in 0..panels * strips {
+            let (panel, strip) =
+                if is_by_panel { (turn / strips, turn % strips) } else { (turn % panels, turn / panels) };
+            let first = panel * panel_rows::<V>();
+            let count = panel_rows::<V>().min(rows.len() - first);
+            let groups = GROUPS.min(self.cols().div_ceil(GROUP) - strip * GROUPS);
+            self.rows.unpack(rows.start + first, strip, &mut weights[..count]);
+            weights[count..panel_rows::<V>()].fill(Strip::zeroed());
+            if layout.form.number == Number::Byte {
+                self.round_to_bytes(&mut weights[..count], groups);
+            }
+            let inputs = &inputs[strip * layout.sets() * layout.vectors()..];
+            let sums_stride = sums.len() / layout.sets();
+            let upcoming = upcoming.next().unwrap_or_default();
+            Panel { layout, weights, groups, inputs, sums_stride, upcoming }
+                .multiply(self.v, &mut sums[first..]);
+        }
+    }
+
+    fn round_to_bytes(&self, weights: &mut [Strip], groups: usize) {
+        let v = self.v;
+        let form = self.rows.form();
+        v.enable(
+            #[inline(always)]
+            || {
+                for strip in weights {
+                    if form.number == Number::Short {
+                        strip.expand_to_floats(v, form, groups);
+                    }
+                    strip.round_weights(v);
+                }
+            },
+        )
+    }
+
+    fn store_sets(&self, layout: Layout, sums: &[Vector], band: &mut Band<f32>) {
+        let v = self.v;
+        let sums: &[V::Floats] = cast_slice(sums);
+        v.enable(
+            #[inline(always)]
+            || {
+                for (set, sums) in sums.chunks(sums.len() / layout.sets()).enumerate() {
+                    for (column, rows) in band.columns().step_by(LANES).zip(sums.as_chunks().0) {
+                        let lanes = v.transpose(rows);
+                        for (token, lanes) in
+                            (set * LANES / layout.lanes..layout.tokens).zip(lanes.chunks(layout.lanes))
+                        {
+                            let mut sum = lanes[0];
+                            for &lane in &lanes[1..] {
+                                sum = v.add(sum, lane);
+                            }
+                            self.store(sum, band, token, column);
+                        }
+                    }
+                }
+            },
+        )
+    }
+
+    /// The sums of sixteen rows, or of as many as the band has from this column.
+    #[inline(always)]
+    fn store(&self, mut sums: V::Floats, band: &mut Band<f32>, token: usize, column: usize) {
+        let v = self.v;
+        let offset = column - band.columns().start;
+        let target = &mut band.row(token)[offset..];
+        if let Some(bias) = self.bias {
+            sums = v.add(sums, v.load(&bias[column..]));
+        }
+        v.store(v.combine(self.combine, v.load(target), sums), target);
+    }
+}
