@@ -83,7 +83,10 @@ pub fn extreme_matrix(format: Format, cols: u32) -> Matrix {
         }
         _ => FILLS.map(|fill| vec![fill; format.row_bytes(cols) as usize]).into(),
     };
-    let matrix = random_matrix(format, rows.len() as u32, cols, 64);
+    let mut matrix = random_matrix(format, rows.len() as u32, cols, 64);
+    if let Encoding::FourBit { blocks, .. } = &mut matrix.encoding {
+        blocks.table = Span::in_memory(bytemuck::pod_collect_to_vec(&[[1.0f32, -1.0]; 8]));
+    }
     // Such bytes are no sound floats.
     if format.bits() >= 16 { matrix } else { Matrix { data: Span::in_memory(rows.concat()), ..matrix } }
 }

@@ -19,18 +19,28 @@ fn ask(name: &str, prompt: &str, flags: &[&str]) -> Command {
 
 #[test]
 fn it_needs_no_driver_and_is_the_default_without_a_real_gpu() {
-    let unnamed = |flags: &[&str]| ask(SMALL, "raw-5", flags).env_remove("SLUICE_DEVICE").finish().json()["device"].clone();
+    let unnamed = |flags: &[&str]| {
+        ask(SMALL, "raw-5", flags).env_remove("SLUICE_DEVICE").finish().json()["device"].clone()
+    };
     let listing = sluice(&["devices", "--json"]).finish().json();
     let has_card = listing["devices"].as_array().unwrap().iter().any(|card| card["software"] == false);
     assert_eq!(unnamed(&[])["backend"] == "cpu", !has_card);
-    for flags in [["--vram", "64MiB"], ["--mode", "auto"], ["--upload", "ring"], ["--layers-per-batch", "1"]] {
+    for flags in [["--vram", "64MiB"], ["--mode", "auto"], ["--upload", "ring"], ["--layers-per-batch", "1"]]
+    {
         assert_ne!(unnamed(&flags)["backend"], "cpu", "{flags:?}");
     }
 
-    let no_driver = [("VK_DRIVER_FILES", "/absent"), ("VK_ICD_FILENAMES", "/absent"), ("__EGL_VENDOR_LIBRARY_FILENAMES", "/absent")];
+    let no_driver = [
+        ("VK_DRIVER_FILES", "/absent"),
+        ("VK_ICD_FILENAMES", "/absent"),
+        ("__EGL_VENDOR_LIBRARY_FILENAMES", "/absent"),
+    ];
     let report = ask(SMALL, "raw-5", &[]).envs(no_driver).finish().json();
     check(SMALL, &case(SMALL, "raw-5"), &report);
-    assert_eq!(report["device"], serde_json::json!({"name": listing["cpu"]["name"], "backend": "cpu", "software": false}));
+    assert_eq!(
+        report["device"],
+        serde_json::json!({"name": listing["cpu"]["name"], "backend": "cpu", "software": false})
+    );
     let weight_bytes = report["placement"]["ram_bytes"].as_u64().unwrap();
     assert_eq!(report["profile"]["cpu_bytes"], report["passes"].as_u64().unwrap() * weight_bytes);
     assert_eq!([&report["placement"]["vram_bytes"], &report["peak_vram_bytes"]], [0, 0]);
@@ -67,7 +77,10 @@ fn each_level_can_be_forced() {
     check(WIDE, &case(WIDE, "raw-40"), &portable);
     let listing = sluice(&["devices", "--json"]).env("SLUICE_CPU_LEVEL", "portable").finish().json();
     assert_eq!(listing["cpu"]["level"], "portable");
-    ask(WIDE, "raw-5", &[]).env("SLUICE_CPU_LEVEL", "mmx").finish().assert_refused(1, &["SLUICE_CPU_LEVEL", "portable"]);
+    ask(WIDE, "raw-5", &[])
+        .env("SLUICE_CPU_LEVEL", "mmx")
+        .finish()
+        .assert_refused(1, &["SLUICE_CPU_LEVEL", "portable"]);
     ask(WIDE, "raw-5", &["--backend", "vulkan"]).finish().assert_refused(1, &["--backend is for a GPU"]);
 }
 

@@ -55,8 +55,8 @@ fn check_all(model: &str, expected: &Expected, options: &Options) {
 }
 
 fn check_fixtures(device: &str, mode: Mode) {
- let mut options = Options::default();
- options.device = Some(device.into());
+    let mut options = Options::default();
+    options.device = Some(device.into());
     options.mode = mode;
     options.ram_bytes = Some(0);
     for folder in fixtures() {

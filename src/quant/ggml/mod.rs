@@ -5,4 +5,4 @@ mod types;
 mod unpack;
 
 pub use types::BlockType;
-pub use unpack::{FP4_VALUES, GROUP, IQ4_VALUES, fp4_block_scale, q3_k_scale};
+pub use unpack::{FP4_VALUES, GROUP, IQ4_VALUES, fp4_block_scale};

@@ -45,8 +45,7 @@ fn k_scales(packed: &[u8], index: usize) -> [u8; 2] {
 }
 
 /// One of sixteen.
-#[inline(always)]
-pub fn q3_k_scale(packed: &[u8], index: usize) -> i8 {
+fn q3_k_scale(packed: &[u8], index: usize) -> i8 {
     let low = packed[index % 8] >> (index / 8 * 4) & 15;
     let high = packed[8 + index % 4] >> (index / 4 * 2) & 3;
     (low | high << 4) as i8 - 32

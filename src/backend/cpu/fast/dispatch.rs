@@ -3,7 +3,7 @@
 use crate::backend::buffer::Buffer;
 use std::{hint::black_box, sync::Arc};
 
-use super::{attention, product, recurrent, rowwise, workers::Workers};
+use super::{attention, decode::STREAMS, product, recurrent, rowwise, workers::Workers};
 use crate::backend::info::Precision;
 use crate::backend::{
     cpu::{
@@ -43,12 +43,16 @@ impl Kernels {
             let bytes = view::<u8>(buffer);
             let bytes = &*bytes;
             const TASK_BYTES: usize = 1 << 20;
+            let stream_bytes = TASK_BYTES / STREAMS;
             self.pool.run(bytes.len() / TASK_BYTES, &|task| {
-                let lines = bytes[task * TASK_BYTES..][..TASK_BYTES].chunks_exact(64);
-                black_box(lines.fold(0, |all, line| {
-                    prefetch(line, PREFETCH_BYTES);
-                    all ^ line[0]
-                }));
+                let mut all = 0;
+                for line in (task * TASK_BYTES..).step_by(64).take(stream_bytes / 64) {
+                    for stream in 0..STREAMS {
+                        prefetch(bytes, line + stream * stream_bytes + PREFETCH_BYTES);
+                        all ^= bytes[line + stream * stream_bytes];
+                    }
+                }
+                black_box(all);
             });
         }
     }

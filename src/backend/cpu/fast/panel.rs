@@ -4,7 +4,7 @@ use bytemuck::{cast, cast_ref};
 
 use super::{
     inputs::Layout,
-    strip::{Number, Strip},
+    strip::{Form, GROUPS, Number, Strip},
 };
 use crate::{
     backend::cpu::simd::{LANES, Simd, Vector, prefetch},
@@ -26,8 +26,31 @@ pub struct Panel<'a> {
     pub inputs: &'a [Vector],
     /// From one set's sums to the next's. Each starts with a vector for each of the panel's rows.
     pub sums_stride: usize,
-    /// Weights that will soon be wanted. They are fetched a little at a time, between the multiplications.
-    pub upcoming: &'a [u8],
+    pub upcoming: Upcoming<'a>,
+}
+
+/// A panel that will soon be wanted. It is fetched a little at a time, between the multiplications.
+#[derive(Clone, Copy, Default)]
+pub struct Upcoming<'a> {
+    /// From the strip's start in its first row.
+    pub bytes: &'a [u8],
+    pub row_bytes: usize,
+    pub strip_lines: usize,
+}
+
+impl Upcoming<'_> {
+    /// Each group has its turn of the lines, for a few of the rows.
+    #[inline(always)]
+    fn fetch_share<V: Simd>(self, group: usize) {
+        let rows = panel_rows::<V>() / 2;
+        let mut line = group / 2;
+        while line < self.strip_lines {
+            for row in 0..rows {
+                prefetch(self.bytes, (group % 2 * rows + row) * self.row_bytes + 64 * line);
+            }
+            line += GROUPS / 2;
+        }
+    }
 }
 
 impl Panel<'_> {
@@ -60,7 +83,6 @@ impl Panel<'_> {
 
     /// `COUNT` numbers make a word, and a token has `N` lanes.
     #[inline(never)]
-    #[allow(clippy::needless_range_loop, reason = "these loops unroll into registers")]
     fn sets<V: Simd, const COUNT: usize, const N: usize, const SETS: usize>(
         &self,
         v: V,
@@ -68,76 +90,105 @@ impl Panel<'_> {
         sums: &mut [Vector],
     ) {
         let layout = self.layout;
+        let inputs = &self.inputs[first * layout.vectors()..];
         let inputs: [&[Vector]; SETS] =
-            std::array::from_fn(|set| &self.inputs[(first + set) * layout.vectors()..][..layout.vectors()]);
+            std::array::from_fn(|set| &inputs[set * layout.vectors()..][..layout.vectors()]);
         let mut sums = sums.chunks_mut(self.sums_stride);
-        let mut sums: [_; SETS] =
-            std::array::from_fn(|_| &mut sums.next().expect("each set has sums")[..panel_rows::<V>()]);
-        let upcoming = if first == 0 { self.upcoming } else { &[] };
-        let group_bytes = upcoming.len().div_ceil(self.groups);
-        let group_steps = GROUP / COUNT / N;
+        let sums: [_; SETS] = std::array::from_fn(|_| sums.next().expect("each set has sums"));
+        let upcoming = if first == 0 { self.upcoming } else { Upcoming::default() };
         v.enable(
             #[inline(always)]
             || {
-                let mut fetched = 0;
-                for (span, first_group) in (0..self.groups).step_by(layout.form.span).enumerate() {
-                    let mut totals = [[v.shorts(0); SETS]; MAX_PANEL_ROWS];
-                    for group in first_group..self.groups.min(first_group + layout.form.span).min(8) {
-                        while fetched < (group + 1) * group_bytes {
-                            prefetch(upcoming, fetched);
-                            fetched += 64;
-                        }
-                        for step in group * group_steps..(group + 1) * group_steps {
-                            let mut tokens = [v.shorts(0); SETS];
-                            for set in 0..SETS {
-                                tokens[set] = cast(inputs[set][step]);
-                            }
-                            for row in 0..panel_rows::<V>() {
-                                let weights = v.repeat(&self.weights[row].words.as_chunks::<N>().0[step]);
-                                for set in 0..SETS {
-                                    let total = totals[row][set];
-                                    totals[row][set] = match COUNT {
-                                        1 => cast(v.fma(cast(weights), cast(tokens[set]), cast(total))),
-                                        2 => v.dot_shorts(total, tokens[set], weights),
-                                        _ => v.dot_bytes(total, weights, tokens[set]),
-                                    };
-                                }
-                            }
-                        }
-                    }
-                    for set in 0..SETS {
-                        let input_scales = cast(inputs[set][layout.number_vectors()]);
-                        for row in 0..panel_rows::<V>() {
-                            let sum = cast(sums[set][row]);
-                            sums[set][row] = cast(if COUNT == 1 {
-                                v.add(sum, cast(totals[row][set]))
-                            } else {
-                                let scales =
-                                    v.mul(input_scales, v.splat(self.weights[row].scales[span % LANES]));
-                                v.fma(v.to_floats(totals[row][set]), scales, sum)
-                            });
-                        }
-                    }
-                }
-                for set in 0..if layout.form.minimums > 0 { SETS } else { 0 } {
-                    let mut totals = [v.zero(); MAX_PANEL_ROWS];
-                    for row in 0..panel_rows::<V>() {
-                        totals[row] = cast(sums[set][row]);
-                    }
-                    for (step, &input_sums) in
-                        inputs[set][layout.number_vectors() + 1..].iter().enumerate().take(LANES / N)
-                    {
-                        for row in 0..panel_rows::<V>() {
-                            let minimums: &[u32; LANES] = cast_ref(&self.weights[row].minimums);
-                            let minimums = cast(v.repeat(&minimums.as_chunks::<N>().0[step]));
-                            totals[row] = v.fma(minimums, cast(input_sums), totals[row]);
-                        }
-                    }
-                    for row in 0..panel_rows::<V>() {
-                        sums[set][row] = cast(totals[row]);
-                    }
-                }
+                multiply::<V, COUNT, N, SETS>(
+                    v,
+                    self.weights,
+                    inputs,
+                    sums,
+                    layout.form,
+                    self.groups,
+                    upcoming,
+                )
             },
         )
+    }
+}
+
+/// Repeats its body for each row of a panel. A loop that stayed a loop would put the sums in memory.
+macro_rules! for_rows {
+    ($row:ident in $simd:ty, $body:block) => {
+        for_rows!($row in $simd, $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    ($row:ident in $simd:ty, $body:block, $($number:literal)*) => {$(
+        if const { $number < panel_rows::<$simd>() } {
+            let $row = $number;
+            $body
+        }
+    )*};
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "these loops unroll into registers")]
+fn multiply<V: Simd, const COUNT: usize, const N: usize, const SETS: usize>(
+    v: V,
+    weights: &[Strip; MAX_PANEL_ROWS],
+    inputs: [&[Vector]; SETS],
+    sums: [&mut [Vector]; SETS],
+    form: Form,
+    groups: usize,
+    upcoming: Upcoming,
+) {
+    let group_steps = GROUP / COUNT / N;
+    let number_vectors = GROUPS * group_steps;
+    let groups = groups.min(GROUPS);
+    let mut group = 0;
+    let mut span = 0;
+    while group < groups {
+        let mut totals = [[v.shorts(0); SETS]; MAX_PANEL_ROWS];
+        let end = groups.min(group + form.span);
+        while group < end {
+            upcoming.fetch_share::<V>(group);
+            for step in 0..group_steps {
+                let step = group % GROUPS * group_steps + step;
+                let mut tokens = [v.shorts(0); SETS];
+                for set in 0..SETS {
+                    tokens[set] = cast(inputs[set][..number_vectors][step]);
+                }
+                for_rows!(row in V, {
+                    let weights = v.repeat(&weights[row].words.as_chunks::<N>().0[step]);
+                    for set in 0..SETS {
+                        let total = totals[row][set];
+                        totals[row][set] = match COUNT {
+                            1 => cast(v.fma(cast(weights), cast(tokens[set]), cast(total))),
+                            2 => v.dot_shorts(total, tokens[set], weights),
+                            _ => v.dot_bytes(total, weights, tokens[set]),
+                        };
+                    }
+                });
+            }
+            group += 1;
+        }
+        for_rows!(row in V, {
+            let scale = v.splat(weights[row].scales[span % LANES]);
+            for set in 0..SETS {
+                let sum = &mut sums[set][..panel_rows::<V>()][row];
+                *sum = cast(match COUNT {
+                    1 => v.add(cast(*sum), cast(totals[row][set])),
+                    _ => v.fma(v.to_floats(totals[row][set]), v.mul(cast(inputs[set][number_vectors]), scale), cast(*sum)),
+                });
+            }
+        });
+        span += 1;
+    }
+    for set in 0..if form.minimums > 0 { SETS } else { 0 } {
+        let sums = &mut sums[set][..panel_rows::<V>()];
+        let mut totals = [v.zero(); MAX_PANEL_ROWS];
+        for_rows!(row in V, { totals[row] = cast(sums[row]) });
+        for (step, &input_sums) in (0..LANES / N).zip(&inputs[set][number_vectors + 1..]) {
+            for_rows!(row in V, {
+                let minimums: &[u32; LANES] = cast_ref(&weights[row].minimums);
+                totals[row] = v.fma(cast(v.repeat(&minimums.as_chunks::<N>().0[step])), cast(input_sums), totals[row]);
+            });
+        }
+        for_rows!(row in V, { sums[row] = cast(totals[row]) });
     }
 }

@@ -1,11 +1,12 @@
 //! Matrix products: row by row for one token, and in panels for more.
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use std::array::from_fn;
 
 use super::{
-    decode::{Rows, rows_of},
+    decode::{Rows, STREAMS, rows_of},
     inputs::{Layout, prepare},
-    panel::{MAX_PANEL_ROWS, Panel, panel_rows},
+    panel::{MAX_PANEL_ROWS, Panel, Upcoming, panel_rows},
     strip::{Form, GROUPS, Number, STRIP, Strip},
     workers::{Workers, room, with_scratch},
 };
@@ -57,7 +58,7 @@ pub fn multiply<V: Simd>(mut workers: Workers<V>, product: &Product) {
         let operands =
             Operands { v, tile, rows, first_column: columns.start, bias, combine: product.combine };
         if tokens == 1 || product.is_token_by_token {
-            let step = (TASK_BYTES / operands.row_bytes()).max(1).next_multiple_of(LANES);
+            let step = (TASK_BYTES / STREAMS / operands.row_bytes()).max(1).next_multiple_of(LANES);
             operands.by_rows(
                 &mut workers,
                 &input[..tokens * cols],
@@ -91,20 +92,31 @@ impl<V: Simd> Operands<'_, V> {
                 prepare(v, values, strip, self.rows.form(), target);
             }
         }
-        workers.pool.run(output.count(), &|task| {
-            let mut band = output.band(task);
-            let columns = band.columns();
+        let tasks = output.count().div_ceil(STREAMS);
+        workers.pool.run(tasks, &|task| {
+            // A thread's next task goes on where each of these ends.
+            let mut bands: [_; STREAMS] = from_fn(|stream| {
+                Some(task + stream * tasks)
+                    .filter(|&band| band < output.count())
+                    .map(|band| output.band(band))
+            });
+            let columns = bands.each_ref().map(|band| band.as_ref().map_or(0..0, Band::columns));
             for (token, input) in rounded.chunks(strips).enumerate() {
-                for column in columns.clone().step_by(LANES) {
-                    let mut sums = [0.0; LANES];
-                    self.rows.multiply(
-                        column - self.first_column,
-                        input,
-                        &mut sums[..LANES.min(columns.end - column)],
-                    );
+                for offset in (0..columns[0].len()).step_by(LANES) {
+                    let rows = columns.each_ref().map(|columns| {
+                        let first = (columns.start + offset).saturating_sub(self.first_column);
+                        first..first + columns.len().saturating_sub(offset).min(LANES)
+                    });
+                    let sums = self.rows.multiply(&rows, input);
                     v.enable(
                         #[inline(always)]
-                        || self.store(v.load(&sums), &mut band, token, column),
+                        || {
+                            for (band, sums) in bands.iter_mut().flatten().zip(&sums) {
+                                if offset < band.columns().len() {
+                                    self.store(v.load(sums), band, token, band.columns().start + offset);
+                                }
+                            }
+                        },
                     );
                 }
             }
@@ -154,10 +166,9 @@ impl<V: Simd> Operands<'_, V> {
         let panels = rows.len().div_ceil(panel_rows::<V>());
         // Few tokens stay in the cache, so the weights are read in their order. Many are read a strip at a time.
         let is_by_panel = layout.sets() == 1;
-        let turn_bytes = (panel_rows::<V>() * self.row_bytes()).div_ceil(strips);
         let ahead = rows.start + panel_rows::<V>() * if is_by_panel { 1 } else { panels };
-        let mut upcoming =
-            self.tile.bytes.get(ahead * self.row_bytes()..).unwrap_or_default().chunks(turn_bytes);
+        let row_bytes = self.row_bytes();
+        let strip_bytes = self.tile.format.row_bytes(STRIP as u32) as usize;
         for turn in 0..panels * strips {
             let (panel, strip) =
                 if is_by_panel { (turn / strips, turn % strips) } else { (turn % panels, turn / panels) };
@@ -171,7 +182,9 @@ impl<V: Simd> Operands<'_, V> {
             }
             let inputs = &inputs[strip * layout.sets() * layout.vectors()..];
             let sums_stride = sums.len() / layout.sets();
-            let upcoming = upcoming.next().unwrap_or_default();
+            let bytes =
+                self.tile.bytes.get((ahead + first) * row_bytes + strip * strip_bytes..).unwrap_or_default();
+            let upcoming = Upcoming { bytes, row_bytes, strip_lines: strip_bytes.div_ceil(64) };
             Panel { layout, weights, groups, inputs, sums_stride, upcoming }
                 .multiply(self.v, &mut sums[first..]);
         }

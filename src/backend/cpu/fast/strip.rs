@@ -106,7 +106,7 @@ impl Strip {
         let numbers = self.pack(v, form.number, scale, 0);
         self.scales = [scale; LANES];
         if let Some(run) = LANES.checked_div(form.minimums) {
- let mut rounded = [v.zero(); LANES];
+            let mut rounded = [v.zero(); LANES];
             for (rounded, &numbers) in rounded.iter_mut().zip(&numbers) {
                 *rounded = v.to_floats(numbers);
             }

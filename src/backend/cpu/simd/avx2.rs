@@ -100,6 +100,11 @@ impl Simd for Avx2 {
         fn widen(bytes: &[u8; 32]) -> Ints { both!(_mm256_cvtepu8_epi16, cast::<_, [__m128i; 2]>(*bytes)) }
         fn widen_signed(bytes: &[u8; 32]) -> Ints { both!(_mm256_cvtepi8_epi16, cast::<_, [__m128i; 2]>(*bytes)) }
         fn halves(first: i16, second: i16) -> Ints { both!(_mm256_set1_epi16, [first, second]) }
+        fn scales(bytes: &[u8; 16]) -> Ints { both!(_mm256_cvtepi8_epi16, both!(_mm_set1_epi64x, cast::<_, [i64; 2]>(*bytes))) }
+        fn pick(scales: Ints, first: usize, second: usize) -> Ints {
+            let places = both!(_mm256_set1_epi16, [first as i16 % 8 * 0x202 + 0x100, second as i16 % 8 * 0x202 + 0x100]);
+            both!(_mm256_shuffle_epi8, [scales[first / 8], scales[second / 8]], places)
+        }
         fn spread_bits(bits: u32) -> Ints {
             let own: __m256i = cast([1u16, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768]);
             let all = both!(_mm256_set1_epi16, [bits as i16, (bits >> 16) as i16]);

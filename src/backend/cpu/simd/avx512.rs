@@ -90,6 +90,10 @@ impl Simd for Avx512 {
         fn halves(first: i16, second: i16) -> Ints {
             _mm512_mask_set1_epi16(_mm512_set1_epi16(first), 0xffff_0000, second)
         }
+        fn scales(bytes: &[u8; 16]) -> Ints { _mm512_cvtepi8_epi16(_mm256_broadcastsi128_si256(cast(*bytes))) }
+        fn pick(scales: Ints, first: usize, second: usize) -> Ints {
+            _mm512_permutexvar_epi16(cast([[first as u16; 16], [second as u16; 16]]), scales)
+        }
         fn spread_bits(bits: u32) -> Ints { _mm512_movm_epi16(bits) }
         fn nibbles(bytes: &[u8; 16]) -> Ints {
             let twice = _mm512_cvtepu8_epi16(_mm256_broadcastsi128_si256(cast(*bytes)));

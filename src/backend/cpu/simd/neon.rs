@@ -101,6 +101,11 @@ impl<const HAS_DOT: bool> Simd for Neon<HAS_DOT> {
         fn widen(bytes: &[u8; 32]) -> Ints { each!(vmovl_u8, cast::<_, [u64; 4]>(*bytes)) }
         fn widen_signed(bytes: &[u8; 32]) -> Ints { each!(vmovl_s8, cast::<_, [u64; 4]>(*bytes)) }
         fn halves(first: i16, second: i16) -> Ints { each!(vdupq_n_s16, [first, first, second, second]) }
+        fn scales(bytes: &[u8; 16]) -> Ints { cast([[vmovl_s8(vget_low_s8(cast(*bytes))), vmovl_high_s8(cast(*bytes))]; 2]) }
+        fn pick(scales: Ints, first: usize, second: usize) -> Ints {
+            let scales: [i16; 32] = cast(scales);
+            each!(vdupq_n_s16, [scales[first], scales[first], scales[second], scales[second]])
+        }
         fn spread_bits(bits: u32) -> Ints {
             let all: Ints = each!(vdupq_n_u16, [bits as u16, (bits >> 8) as u16, (bits >> 16) as u16, (bits >> 24) as u16]);
             each!(vtstq_u16, all, [[1u16, 2, 4, 8, 16, 32, 64, 128]; 4])

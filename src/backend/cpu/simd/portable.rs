@@ -70,6 +70,8 @@ impl Simd for Portable {
         fn widen(bytes: &[u8; 32]) -> Ints { bytes.map(i16::from) }
         fn widen_signed(bytes: &[u8; 32]) -> Ints { bytes.map(|byte| (byte as i8).into()) }
         fn halves(first: i16, second: i16) -> Ints { cast([[first; LANES], [second; LANES]]) }
+        fn scales(bytes: &[u8; 16]) -> Ints { from_fn(|i| (bytes[i % LANES] as i8).into()) }
+        fn pick(scales: Ints, first: usize, second: usize) -> Ints { Portable.halves(scales[first], scales[second]) }
         fn spread_bits(bits: u32) -> Ints { from_fn(|i| -((bits >> i & 1) as i16)) }
         fn nibbles(bytes: &[u8; 16]) -> Ints { cast([bytes.map(|byte| i16::from(byte & 15)), bytes.map(|byte| i16::from(byte >> 4))]) }
         fn table(values: [i16; 16]) -> Ints { cast([values; 2]) }

@@ -8,7 +8,7 @@ use crate::program::Combine;
 pub const LANES: usize = 16;
 
 /// The hardware's own prefetching stops at each page, and runs too little ahead for one core to fill the bus.
-pub const PREFETCH_BYTES: usize = 4096;
+pub const PREFETCH_BYTES: usize = 2048;
 
 /// A vector in memory, within one cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -74,6 +74,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn widen_signed(self, bytes: &[u8; 32]) -> Self::Ints;
     /// Sixteen of the first, then sixteen of the second.
     fn halves(self, first: i16, second: i16) -> Self::Ints;
+    /// Sixteen signed bytes, in the form that [`Self::pick`] wants.
+    fn scales(self, bytes: &[u8; 16]) -> Self::Ints;
+    /// Like [`Self::halves`], of those two scales.
+    fn pick(self, scales: Self::Ints, first: usize, second: usize) -> Self::Ints;
     /// -1 for each bit that is set, and 0 for the others.
     fn spread_bits(self, bits: u32) -> Self::Ints;
     /// The low ones, then the high ones.

@@ -7,7 +7,7 @@ use crate::{
     backend::cpu::simd::{LANES, Simd},
     quant::{
         BlockType::{self, *},
-        ggml::{fp4_block_scale, q3_k_scale},
+        ggml::fp4_block_scale,
     },
 };
 
@@ -83,8 +83,11 @@ pub fn with_minimums<V: Simd>(Blocks { v, kind, bytes, .. }: Blocks<V>, sink: &m
     let block = &bytes[..kind.bytes()];
     let [first, second, third]: [u32; 3] = cast(*at::<12>(block, 4));
     let later = |low: u32, top: u32| low & 0x0f0f_0f0f | top >> 2 & 0x3030_3030;
-    let scales: [u8; 8] = cast([first & 0x3f3f_3f3f, later(third, first)]);
-    let minimums: [u8; 16] = cast([second & 0x3f3f_3f3f, later(third >> 4, second), 0, 0]);
+    // Eight minimums, and then eight scales.
+    let both: [u8; 16] =
+        cast([second & 0x3f3f_3f3f, later(third >> 4, second), first & 0x3f3f_3f3f, later(third, first)]);
+    let minimums = v.to_floats(v.load_bytes(&both));
+    let scales = v.scales(&both);
     let fifth_bits = v.widen(at(block, 16));
     for pair in 0..4 {
         let both = v.widen(at(block, kind.bytes() - 128 + 32 * pair));
@@ -93,17 +96,17 @@ pub fn with_minimums<V: Simd>(Blocks { v, kind, bytes, .. }: Blocks<V>, sink: &m
             if kind == Q5_K {
                 codes = v.xor(codes, field(v, fifth_bits, group, 1, 4));
             }
-            sink.group(group, v.multiply(codes, v.shorts(scales[group].into())));
+            sink.group(group, v.multiply(codes, v.pick(scales, 8 + group, 8 + group)));
         }
     }
     sink.scale(0, half_at(v, block, 0));
-    sink.minimums(v.mul(v.to_floats(v.load_bytes(&minimums)), half_at(v, block, 2)));
+    sink.minimums(v.mul(minimums, half_at(v, block, 2)));
 }
 
 #[inline(always)]
 pub fn q6_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>) {
     let block = at::<210>(bytes, 0);
-    let scales: [i8; 16] = cast(*at::<16>(block, 192));
+    let scales = v.scales(at(block, 192));
     for half in 0..2 {
         let low = [v.widen(at(block, 64 * half)), v.widen(at(block, 64 * half + 32))];
         let high = v.widen(at(block, 128 + 32 * half));
@@ -111,7 +114,7 @@ pub fn q6_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>
             let group = 4 * half + quarter;
             let codes =
                 v.xor(field(v, low[quarter % 2], quarter / 2 * 4, 4, 0), field(v, high, 2 * quarter, 2, 4));
-            let scales = v.halves(scales[2 * group].into(), scales[2 * group + 1].into());
+            let scales = v.pick(scales, 2 * group, 2 * group + 1);
             sink.group(group, v.multiply(v.subtract(codes, v.shorts(32)), scales));
         }
     }
@@ -122,15 +125,23 @@ pub fn q6_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>
 pub fn q3_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>) {
     let block = at::<110>(bytes, 0);
     let high = v.widen(at(block, 0));
+    let [first, second, tops]: [u32; 3] = cast(*at::<12>(block, 96));
+    let joined = |low: u32, top: u32| low & 0x0f0f_0f0f | top & 0x3030_3030;
+    let scales = [
+        joined(first, tops << 4),
+        joined(second, tops << 2),
+        joined(first >> 4, tops),
+        joined(second >> 4, tops >> 2),
+    ];
+    let scales = v.subtract(v.scales(&cast(scales)), v.shorts(32));
     for half in 0..2 {
         let low = v.widen(at(block, 32 + 32 * half));
         for quarter in 0..4 {
             let group = 4 * half + quarter;
             let codes = v.xor(field(v, low, 2 * quarter, 2, 0), field(v, high, group, 1, 2));
-            let scales = [q3_k_scale(&block[96..], 2 * group), q3_k_scale(&block[96..], 2 * group + 1)];
             sink.group(
                 group,
-                v.multiply(v.subtract(codes, v.shorts(4)), v.halves(scales[0].into(), scales[1].into())),
+                v.multiply(v.subtract(codes, v.shorts(4)), v.pick(scales, 2 * group, 2 * group + 1)),
             );
         }
     }
@@ -140,11 +151,12 @@ pub fn q3_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>
 #[inline(always)]
 pub fn q2_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>) {
     let block = at::<84>(bytes, 0);
+    let scales = v.and(v.scales(at(block, 0)), v.shorts(15));
     for half in 0..2 {
         let codes = v.widen(at(block, 16 + 32 * half));
         for quarter in 0..4 {
             let group = 4 * half + quarter;
-            let scales = v.halves((block[2 * group] & 15).into(), (block[2 * group + 1] & 15).into());
+            let scales = v.pick(scales, 2 * group, 2 * group + 1);
             sink.group(group, v.multiply(field(v, codes, 2 * quarter, 2, 0), scales));
         }
     }
@@ -156,11 +168,16 @@ pub fn q2_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>
 #[inline(always)]
 pub fn iq4_xs<V: Simd>(Blocks { v, bytes, table, .. }: Blocks<V>, sink: &mut impl Sink<V>) {
     let block = at::<136>(bytes, 0);
-    let high = u32::from(u16::from_le_bytes(*at(block, 2))) << 4;
     let low = u32::from_le_bytes(*at(block, 4));
+    // A nibble of high bits for each byte of low ones.
+    let high = u32::from(block[2]) | u32::from(block[3]) << 16;
+    let high = (high | high << 4) & 0x0f0f_0f0f;
+    let [even, odd] =
+        [low & 0x0f0f_0f0f | high << 4 & 0x3030_3030, low >> 4 & 0x0f0f_0f0f | high << 2 & 0x3030_3030];
+    let scales = v.subtract(v.scales(&cast([even, odd, 0, 0])), v.shorts(32));
     for group in 0..8 {
-        let scale = (low >> (4 * group) & 15 | high >> (2 * group) & 48) as i16 - 32;
-        sink.group(group, v.multiply(v.look_up(table, at(block, 8 + 16 * group)), v.shorts(scale)));
+        let own = group % 2 * 4 + group / 2;
+        sink.group(group, v.multiply(v.look_up(table, at(block, 8 + 16 * group)), v.pick(scales, own, own)));
     }
     sink.scale(0, half_at(v, block, 0));
 }

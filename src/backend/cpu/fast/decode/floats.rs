@@ -1,8 +1,9 @@
 //! The formats that are multiplied as floats. Columns that make no whole group take the plain decoder.
 
 use bytemuck::{cast, cast_mut, cast_ref};
+use std::ops::Range;
 
-use super::rows::{Rows, at};
+use super::rows::{Rows, STREAMS, StripProduct, at};
 use crate::{
     backend::cpu::{
         fast::strip::{Form, GROUPS, STRIP, Strip},
@@ -135,46 +136,42 @@ impl<V: Simd, D: FloatDecoder> FloatRows<'_, V, D> {
     }
 }
 
+impl<V: Simd, D: FloatDecoder> StripProduct<V> for FloatRows<'_, V, D> {
+    #[inline(always)]
+    fn add_strip(&self, row: usize, strip: usize, input: &Strip, total: V::Floats) -> V::Floats {
+        let v = self.v;
+        let input: &[[V::Floats; 2]; GROUPS] = cast_ref(&input.words);
+        let (codes, groups) = self.codes(row, strip);
+        let mut totals = [total, v.zero()];
+        for (group, input) in input.iter().enumerate().take(groups) {
+            for line in 0..D::GROUP_BYTES.div_ceil(64) {
+                prefetch(codes, PREFETCH_BYTES + group * D::GROUP_BYTES + 64 * line);
+            }
+            let [first, second] = D::group(v, &self.tile, codes, row, strip, group);
+            totals = [v.fma(first, input[0], totals[0]), v.fma(second, input[1], totals[1])];
+        }
+        let first = strip * STRIP + groups * GROUP;
+        let ragged = (self.tile.header.cols as usize).min((strip + 1) * STRIP) - first;
+        if ragged > 0 {
+            let mut weights = [0.0; STRIP];
+            self.tile.decode_from(row, first, &mut weights[..ragged]);
+            for (&weights, &input) in
+                weights.as_chunks::<LANES>().0.iter().zip(input[groups..].as_flattened())
+            {
+                totals[0] = v.fma(cast(weights), input, totals[0]);
+            }
+        }
+        v.add(totals[0], totals[1])
+    }
+}
+
 impl<V: Simd, D: FloatDecoder> Rows for FloatRows<'_, V, D> {
     fn form(&self) -> Form {
         Form::FLOATS
     }
 
-    fn multiply(&self, first_row: usize, input: &[Strip], sums: &mut [f32]) {
-        let v = self.v;
-        let mut ragged: Strip = bytemuck::Zeroable::zeroed();
-        v.enable(
-            #[inline(always)]
-            || {
-                for (row, sum) in (first_row..).zip(sums) {
-                    let mut totals = [v.zero(); 2];
-                    for (strip, input) in input.iter().enumerate() {
-                        let input: &[[V::Floats; 2]; GROUPS] = cast_ref(&input.words);
-                        let (codes, groups) = self.codes(row, strip);
-                        for line in 0..(groups * D::GROUP_BYTES).div_ceil(64) {
-                            prefetch(codes, PREFETCH_BYTES + 64 * line);
-                        }
-                        if groups == GROUPS {
-                            let codes = &codes[..GROUPS * D::GROUP_BYTES];
-                            for (group, input) in input.iter().enumerate() {
-                                let [first, second] = D::group(v, &self.tile, codes, row, strip, group);
-                                totals =
-                                    [v.fma(first, input[0], totals[0]), v.fma(second, input[1], totals[1])];
-                            }
-                        } else {
-                            self.unpack_strip(row, strip, &mut ragged);
-                            for (&[first, second], input) in
-                                ragged.floats::<V>().as_chunks().0.iter().zip(input)
-                            {
-                                totals =
-                                    [v.fma(first, input[0], totals[0]), v.fma(second, input[1], totals[1])];
-                            }
-                        }
-                    }
-                    *sum = v.sum(v.add(totals[0], totals[1]));
-                }
-            },
-        )
+    fn multiply(&self, rows: &[Range<usize>; STREAMS], input: &[Strip]) -> [[f32; LANES]; STREAMS] {
+        self.multiply_streams(self.v, rows, input)
     }
 
     fn unpack(&self, first_row: usize, strip: usize, targets: &mut [Strip]) {

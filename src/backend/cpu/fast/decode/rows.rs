@@ -1,6 +1,7 @@
 //! What the products ask of a decoder, and how one that gives shorts answers.
 
 use bytemuck::{cast, cast_ref};
+use std::ops::Range;
 
 use crate::{
     backend::cpu::{
@@ -10,11 +11,14 @@ use crate::{
     quant::{Tile, ggml::GROUP},
 };
 
+/// A core reads a quarter faster from so many places in turn than from one.
+pub const STREAMS: usize = 4;
+
 /// A tile's rows.
 pub trait Rows: Sync {
     fn form(&self) -> Form;
-    /// Multiplies consecutive rows by an input that is rounded for this form.
-    fn multiply(&self, first_row: usize, input: &[Strip], sums: &mut [f32]);
+    /// Multiplies runs of up to sixteen rows, the first the longest, by an input that is rounded for this form.
+    fn multiply(&self, rows: &[Range<usize>; STREAMS], input: &[Strip]) -> [[f32; LANES]; STREAMS];
     /// The same strip of consecutive rows.
     fn unpack(&self, first_row: usize, strip: usize, targets: &mut [Strip]);
 }
@@ -60,17 +64,58 @@ impl<V: Simd, D: Decoder<V>> ShortRows<'_, V, D> {
     fn codes(&self, row: usize, strip: usize) -> &[u8] {
         &self.tile.bytes[row * self.groups() * D::STRIP_BYTES / GROUPS + strip * D::STRIP_BYTES..]
     }
+}
 
+impl<V: Simd, D: Decoder<V>> StripProduct<V> for ShortRows<'_, V, D> {
     #[inline(always)]
-    fn multiply_strip(&self, place: Place, input: &Strip, total: V::Floats) -> V::Floats {
+    fn add_strip(&self, row: usize, strip: usize, input: &Strip, total: V::Floats) -> V::Floats {
         let v = self.v;
-        let codes = self.codes(place.row, place.strip);
+        let place = Place { row, strip, groups: GROUPS.min(self.groups() - strip * GROUPS) };
+        let codes = self.codes(row, strip);
         for line in 0..D::STRIP_BYTES.div_ceil(64) {
             prefetch(codes, PREFETCH_BYTES + 64 * line);
         }
         let mut sink = Product { v, input, words: v.shorts(0), scaled: v.zero(), total };
-        self.decoder.strip(v, codes, place, &mut sink);
+        // A whole strip's loops unroll.
+        if D::FORM.span < GROUPS && place.groups == GROUPS {
+            self.decoder.strip(v, codes, Place { groups: GROUPS, ..place }, &mut sink);
+        } else {
+            self.decoder.strip(v, codes, place, &mut sink);
+        }
         v.fma(sink.scaled, v.splat(input.scales[0]), sink.total)
+    }
+}
+
+pub trait StripProduct<V: Simd> {
+    /// Adds one strip of one row, times the input, to a total that is still in lanes.
+    fn add_strip(&self, row: usize, strip: usize, input: &Strip, total: V::Floats) -> V::Floats;
+
+    #[inline(always)]
+    fn multiply_streams(
+        &self,
+        v: V,
+        rows: &[Range<usize>; STREAMS],
+        input: &[Strip],
+    ) -> [[f32; LANES]; STREAMS] {
+        v.enable(
+            #[inline(always)]
+            || {
+                let mut sums = [[0.0; LANES]; STREAMS];
+                for offset in 0..rows[0].len().min(LANES) {
+                    let streams = rows.iter().take_while(|rows| offset < rows.len()).count();
+                    let mut totals = [v.zero(); STREAMS];
+                    for (strip, input) in input.iter().enumerate() {
+                        for (total, rows) in totals.iter_mut().zip(&rows[..streams]) {
+                            *total = self.add_strip(rows.start + offset, strip, input, *total);
+                        }
+                    }
+                    for (sums, total) in sums.iter_mut().zip(totals) {
+                        sums[offset] = v.sum(total);
+                    }
+                }
+                sums
+            },
+        )
     }
 }
 
@@ -79,21 +124,8 @@ impl<V: Simd, D: Decoder<V>> Rows for ShortRows<'_, V, D> {
         D::FORM
     }
 
-    fn multiply(&self, first_row: usize, input: &[Strip], sums: &mut [f32]) {
-        let v = self.v;
-        v.enable(
-            #[inline(always)]
-            || {
-                for (row, sum) in (first_row..).zip(sums) {
-                    let mut total = v.zero();
-                    for (strip, input) in input.iter().enumerate() {
-                        let groups = GROUPS.min(self.groups() - strip * GROUPS);
-                        total = self.multiply_strip(Place { row, strip, groups }, input, total);
-                    }
-                    *sum = v.sum(total);
-                }
-            },
-        )
+    fn multiply(&self, rows: &[Range<usize>; STREAMS], input: &[Strip]) -> [[f32; LANES]; STREAMS] {
+        self.multiply_streams(self.v, rows, input)
     }
 
     fn unpack(&self, first_row: usize, strip: usize, targets: &mut [Strip]) {
@@ -103,7 +135,12 @@ impl<V: Simd, D: Decoder<V>> Rows for ShortRows<'_, V, D> {
             || {
                 let groups = GROUPS.min(self.groups() - strip * GROUPS);
                 for (row, target) in (first_row..).zip(targets) {
-                    self.decoder.strip(v, self.codes(row, strip), Place { row, strip, groups }, target);
+                    let codes = self.codes(row, strip);
+                    if D::FORM.span < GROUPS && groups == GROUPS {
+                        self.decoder.strip(v, codes, Place { row, strip, groups: GROUPS }, target);
+                    } else {
+                        self.decoder.strip(v, codes, Place { row, strip, groups }, target);
+                    }
                 }
             },
         )
