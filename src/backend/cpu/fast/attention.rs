@@ -235,7 +235,7 @@ impl<V: Simd> Operands<'_, V> {
                         let mut by_key = [v.zero(); LANES];
                         for (lane, target) in by_key.iter_mut().enumerate() {
                             let key = half * LANES + lane;
-                            prefetch(
+                            prefetch::<false>(
                                 next[key],
                                 kv_head * entry_bytes + vector * entry_bytes / cuts.vectors.max(1),
                             );

@@ -48,7 +48,7 @@ impl Kernels {
                 let mut all = 0;
                 for line in (task * TASK_BYTES..).step_by(64).take(stream_bytes / 64) {
                     for stream in 0..STREAMS {
-                        prefetch(bytes, line + stream * stream_bytes + PREFETCH_BYTES);
+                        prefetch::<true>(bytes, line + stream * stream_bytes + PREFETCH_BYTES);
                         all ^= bytes[line + stream * stream_bytes];
                     }
                 }

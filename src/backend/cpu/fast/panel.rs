@@ -46,7 +46,7 @@ impl Upcoming<'_> {
         let mut line = group / 2;
         while line < self.strip_lines {
             for row in 0..rows {
-                prefetch(self.bytes, (group % 2 * rows + row) * self.row_bytes + 64 * line);
+                prefetch::<false>(self.bytes, (group % 2 * rows + row) * self.row_bytes + 64 * line);
             }
             line += GROUPS / 2;
         }
@@ -152,6 +152,9 @@ fn multiply<V: Simd, const COUNT: usize, const N: usize, const SETS: usize>(
                 let mut tokens = [v.shorts(0); SETS];
                 for set in 0..SETS {
                     tokens[set] = cast(inputs[set][..number_vectors][step]);
+                    if N == 1 {
+                        prefetch::<true>(bytemuck::cast_slice(inputs[set]), (step + 8) * size_of::<Vector>());
+                    }
                 }
                 for_rows!(row in V, {
                     let weights = v.repeat(&weights[row].words.as_chunks::<N>().0[step]);

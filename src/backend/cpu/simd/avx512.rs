@@ -27,6 +27,17 @@ type Ints = __m512i;
 /// The high nibbles are in the second half.
 const NIBBLE_SHIFTS: [[u16; 16]; 2] = [[0; 16], [4; 16]];
 
+/// LLVM would part the intrinsic into two instructions, to shorten a chain that other sums hide.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn add_short_products(mut sums: Ints, a: Ints, b: Ints) -> Ints {
+    // SAFETY: it works on registers alone.
+    unsafe {
+        std::arch::asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
 impl Simd for Avx512 {
     type Floats = Floats;
     type Ints = Ints;
@@ -105,11 +116,23 @@ impl Simd for Avx512 {
             let twice = _mm512_cvtepu8_epi16(_mm256_broadcastsi128_si256(cast(*bytes)));
             _mm512_permutexvar_epi16(_mm512_srlv_epi16(twice, cast(NIBBLE_SHIFTS)), table)
         }
+        fn scale_nibbles(shorts: Ints, scale: u8) -> Ints {
+            static MULTIPLES: [Ints; 64] = {
+                let mut tables = [[0u16; 32]; 64];
+                let mut index = 0;
+                while index < 64 * 32 {
+                    tables[index / 32][index % 32] = (index / 32 * (index % 16)) as u16;
+                    index += 1;
+                }
+                bytemuck::must_cast(tables)
+            };
+            _mm512_permutexvar_epi16(shorts, MULTIPLES[usize::from(scale % 64)])
+        }
         fn subtract(a: Ints, b: Ints) -> Ints { _mm512_sub_epi16(a, b) }
         fn multiply(a: Ints, b: Ints) -> Ints { _mm512_mullo_epi16(a, b) }
         fn shift_left(a: Ints, bits: usize) -> Ints { _mm512_sll_epi16(a, _mm_cvtsi32_si128(bits as i32)) }
         fn shift_right(a: Ints, bits: usize) -> Ints { _mm512_srl_epi16(a, _mm_cvtsi32_si128(bits as i32)) }
-        fn dot_shorts(sums: Ints, a: Ints, b: Ints) -> Ints { _mm512_dpwssd_epi32(sums, a, b) }
+        fn dot_shorts(sums: Ints, a: Ints, b: Ints) -> Ints { add_short_products(sums, a, b) }
         fn dot_bytes(sums: Ints, a: Ints, b: Ints) -> Ints { _mm512_dpbusd_epi32(sums, a, b) }
 
         fn transpose(rows: &[Floats; LANES]) -> [Floats; LANES] {

@@ -8,7 +8,7 @@ use crate::program::Combine;
 pub const LANES: usize = 16;
 
 /// The hardware's own prefetching stops at each page, and runs too little ahead for one core to fill the bus.
-pub const PREFETCH_BYTES: usize = 2048;
+pub const PREFETCH_BYTES: usize = 1152;
 
 /// A vector in memory, within one cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -121,6 +121,22 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.halves(value, value)
     }
 
+    /// Each short's lowest four bits, times a scale below 64.
+    #[inline(always)]
+    fn scale_nibbles(self, shorts: Self::Ints, scale: u8) -> Self::Ints {
+        // A whole word can be broadcast by a load alone.
+        static TWICE: [[u32; 1]; 64] = {
+            let mut words = [[0]; 64];
+            let mut scale = 0;
+            while scale < 64 {
+                words[scale] = [scale as u32 * 0x1_0001];
+                scale += 1;
+            }
+            words
+        };
+        self.multiply(self.and(shorts, self.shorts(15)), self.repeat(&TWICE[usize::from(scale % 64)]))
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::Floats {
         Zeroable::zeroed()
@@ -192,19 +208,29 @@ pub fn padded<T: Pod, const N: usize>(items: &[T]) -> [T; N] {
     }
 }
 
-/// Asks for the cache line at this offset, which may lie beyond the bytes.
+/// Asks for the cache line at this offset, which may lie beyond the bytes. It goes to the nearest cache if it
+/// is wanted `SOON`, and otherwise to the second.
 #[inline(always)]
-pub fn prefetch(bytes: &[u8], offset: usize) {
+pub fn prefetch<const SOON: bool>(bytes: &[u8], offset: usize) {
     let address = bytes.as_ptr().wrapping_add(offset);
     // SAFETY: a prefetch touches no memory and never faults.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if SOON {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
     }
     // SAFETY: likewise.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        if SOON {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
     }
     let _ = address;
 }

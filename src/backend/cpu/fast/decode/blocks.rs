@@ -11,14 +11,14 @@ use crate::{
     },
 };
 
-/// What a block type's decoder is given: the bytes from a strip's start, and its table or grid.
+/// What a block type's decoder is given: the bytes from a strip's start, and its tables or grid.
 #[derive(Clone, Copy)]
 pub struct Blocks<'a, V: Simd> {
     pub v: V,
     pub kind: BlockType,
     pub bytes: &'a [u8],
     pub place: Place,
-    pub table: V::Ints,
+    pub tables: &'a [V::Ints],
     pub grid: &'a [[u8; 8]],
 }
 
@@ -32,7 +32,8 @@ fn field<V: Simd>(v: V, shorts: V::Ints, from: usize, count: usize, to: usize) -
 /// The types with a block for each group.
 #[inline(always)]
 pub fn small<V: Simd>(blocks: Blocks<V>, sink: &mut impl Sink<V>) {
-    let Blocks { v, kind, bytes, place, table, .. } = blocks;
+    let Blocks { v, kind, bytes, place, tables, .. } = blocks;
+    let table = tables[0];
     let mut minimums = [0u16; LANES];
     let blocks = bytes[..place.groups * kind.bytes()].chunks_exact(kind.bytes());
     for (group, block) in blocks.enumerate().take(8) {
@@ -83,20 +84,24 @@ pub fn with_minimums<V: Simd>(Blocks { v, kind, bytes, .. }: Blocks<V>, sink: &m
     let block = &bytes[..kind.bytes()];
     let [first, second, third]: [u32; 3] = cast(*at::<12>(block, 4));
     let later = |low: u32, top: u32| low & 0x0f0f_0f0f | top >> 2 & 0x3030_3030;
-    // Eight minimums, and then eight scales.
-    let both: [u8; 16] =
-        cast([second & 0x3f3f_3f3f, later(third >> 4, second), first & 0x3f3f_3f3f, later(third, first)]);
-    let minimums = v.to_floats(v.load_bytes(&both));
-    let scales = v.scales(&both);
+    let scales: [u8; 8] = cast([first & 0x3f3f_3f3f, later(third, first)]);
+    let minimums = u64::from(second & 0x3f3f_3f3f) | u64::from(later(third >> 4, second)) << 32;
+    let minimums = v.to_floats(v.load_bytes(&cast([minimums, 0])));
     let fifth_bits = v.widen(at(block, 16));
+    let wide_scales = v.scales(&cast([scales; 2]));
     for pair in 0..4 {
         let both = v.widen(at(block, kind.bytes() - 128 + 32 * pair));
-        for (half, mut codes) in [v.and(both, v.shorts(15)), v.shift_right(both, 4)].into_iter().enumerate() {
+        for (half, codes) in [both, v.shift_right(both, 4)].into_iter().enumerate() {
             let group = 2 * pair + half;
-            if kind == Q5_K {
-                codes = v.xor(codes, field(v, fifth_bits, group, 1, 4));
-            }
-            sink.group(group, v.multiply(codes, v.pick(scales, 8 + group, 8 + group)));
+            let shorts = if kind == Q5_K {
+                v.multiply(
+                    v.xor(field(v, codes, 0, 4, 0), field(v, fifth_bits, group, 1, 4)),
+                    v.pick(wide_scales, group, group),
+                )
+            } else {
+                v.scale_nibbles(codes, scales[group])
+            };
+            sink.group(group, shorts);
         }
     }
     sink.scale(0, half_at(v, block, 0));
@@ -166,7 +171,7 @@ pub fn q2_k<V: Simd>(Blocks { v, bytes, .. }: Blocks<V>, sink: &mut impl Sink<V>
 }
 
 #[inline(always)]
-pub fn iq4_xs<V: Simd>(Blocks { v, bytes, table, .. }: Blocks<V>, sink: &mut impl Sink<V>) {
+pub fn iq4_xs<V: Simd>(Blocks { v, bytes, tables, .. }: Blocks<V>, sink: &mut impl Sink<V>) {
     let block = at::<136>(bytes, 0);
     let low = u32::from_le_bytes(*at(block, 4));
     // A nibble of high bits for each byte of low ones.
@@ -174,10 +179,10 @@ pub fn iq4_xs<V: Simd>(Blocks { v, bytes, table, .. }: Blocks<V>, sink: &mut imp
     let high = (high | high << 4) & 0x0f0f_0f0f;
     let [even, odd] =
         [low & 0x0f0f_0f0f | high << 4 & 0x3030_3030, low >> 4 & 0x0f0f_0f0f | high << 2 & 0x3030_3030];
-    let scales = v.subtract(v.scales(&cast([even, odd, 0, 0])), v.shorts(32));
+    let tables = &tables[..64];
     for group in 0..8 {
-        let own = group % 2 * 4 + group / 2;
-        sink.group(group, v.multiply(v.look_up(table, at(block, 8 + 16 * group)), v.pick(scales, own, own)));
+        let scale = [even, odd][group % 2] >> (group / 2 * 8) & 63;
+        sink.group(group, v.look_up(tables[scale as usize], at(block, 8 + 16 * group)));
     }
     sink.scale(0, half_at(v, block, 0));
 }

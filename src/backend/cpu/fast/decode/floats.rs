@@ -137,6 +137,18 @@ impl<V: Simd, D: FloatDecoder> FloatRows<'_, V, D> {
 }
 
 impl<V: Simd, D: FloatDecoder> StripProduct<V> for FloatRows<'_, V, D> {
+    const STRIP_BYTES: usize = GROUPS * D::GROUP_BYTES;
+
+    #[inline(always)]
+    fn add_strips(&self, row: usize, first: usize, inputs: &[Strip], mut total: V::Floats) -> V::Floats {
+        for (strip, input) in (first..).zip(inputs) {
+            total = self.add_strip(row, strip, input, total);
+        }
+        total
+    }
+}
+
+impl<V: Simd, D: FloatDecoder> FloatRows<'_, V, D> {
     #[inline(always)]
     fn add_strip(&self, row: usize, strip: usize, input: &Strip, total: V::Floats) -> V::Floats {
         let v = self.v;
@@ -145,7 +157,7 @@ impl<V: Simd, D: FloatDecoder> StripProduct<V> for FloatRows<'_, V, D> {
         let mut totals = [total, v.zero()];
         for (group, input) in input.iter().enumerate().take(groups) {
             for line in 0..D::GROUP_BYTES.div_ceil(64) {
-                prefetch(codes, PREFETCH_BYTES + group * D::GROUP_BYTES + 64 * line);
+                prefetch::<true>(codes, PREFETCH_BYTES + group * D::GROUP_BYTES + 64 * line);
             }
             let [first, second] = D::group(v, &self.tile, codes, row, strip, group);
             totals = [v.fma(first, input[0], totals[0]), v.fma(second, input[1], totals[1])];

@@ -43,12 +43,20 @@ pub fn rows_of<'a, V: Simd>(v: V, tile: Tile<'a>) -> Box<dyn Rows + 'a> {
     }
 }
 
-fn table_of(kind: BlockType) -> [i16; 16] {
-    match kind {
-        BlockType::Q4_0 => std::array::from_fn(|code| code as i16 - 8),
-        BlockType::MXFP4 => FP4_VALUES.map(i16::from),
-        _ => IQ4_VALUES.map(i16::from),
+/// IQ4_XS has one for each of its scales.
+#[inline(always)]
+fn tables_of<V: Simd>(v: V, kind: BlockType) -> Vec<V::Ints> {
+    let values = match kind {
+        BlockType::Q4_0 => std::array::from_fn(|code| code as i8 - 8),
+        BlockType::MXFP4 => FP4_VALUES,
+        _ => IQ4_VALUES,
+    };
+    let scales = if kind == BlockType::IQ4_XS { -32..32 } else { 1..2 };
+    let mut tables = Vec::with_capacity(scales.len());
+    for scale in scales {
+        tables.push(v.table(values.map(|value| i16::from(value) * scale)));
     }
+    tables
 }
 
 /// Each type's decoder, and then its [`Form`]: the groups that share a scale, the minimums in a strip, and the
@@ -56,23 +64,25 @@ fn table_of(kind: BlockType) -> [i16; 16] {
 macro_rules! block_decoders {
     ($($kind:ident: $decode:path, $span:literal, $minimums:literal, $largest:expr;)*) => {
         fn block_rows<'a, V: Simd>(v: V, tile: Tile<'a>, kind: BlockType) -> Box<dyn Rows + 'a> {
-            let table = v.table(table_of(kind));
+            let tables = v.enable(#[inline(always)] || tables_of(v, kind));
             let grid = kind.grid().map_or(&[][..], |grid| &grid.entries);
             match kind {
                 BlockType::NVFP4 => floats::<V, floats::Nvfp4>(v, tile),
                 $(BlockType::$kind => {
-                    struct Own<V: Simd>(V::Ints, &'static [[u8; 8]]);
+                    struct Own<V: Simd>(Vec<V::Ints>, &'static [[u8; 8]]);
 
                     impl<V: Simd> Decoder<V> for Own<V> {
                         const FORM: Form = Form::shorts($span, $minimums, $largest);
                         const STRIP_BYTES: usize = BlockType::$kind.bytes() * STRIP / BlockType::$kind.weights();
 
+                        const IS_ONE_BLOCK: bool = BlockType::$kind.weights() == STRIP;
+
                         #[inline(always)]
                         fn strip(&self, v: V, bytes: &[u8], place: Place, sink: &mut impl Sink<V>) {
-                            $decode(Blocks { v, kind: BlockType::$kind, bytes, place, table: self.0, grid: self.1 }, sink)
+                            $decode(Blocks { v, kind: BlockType::$kind, bytes, place, tables: &self.0, grid: self.1 }, sink)
                         }
                     }
-                    shorts(v, tile, Own::<V>(table, grid))
+                    shorts(v, tile, Own::<V>(tables, grid))
                 })*
             }
         }

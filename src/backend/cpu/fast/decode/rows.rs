@@ -14,6 +14,9 @@ use crate::{
 /// A core reads a quarter faster from so many places in turn than from one.
 pub const STREAMS: usize = 4;
 
+/// What it reads from each in its turn, at most.
+const TURN_BYTES: usize = 640;
+
 /// A tile's rows.
 pub trait Rows: Sync {
     fn form(&self) -> Form;
@@ -36,6 +39,8 @@ pub trait Decoder<V: Simd>: Sync {
     const FORM: Form;
     /// Of a whole strip's codes.
     const STRIP_BYTES: usize;
+    /// Every strip is then whole.
+    const IS_ONE_BLOCK: bool = false;
 
     /// `codes` start with the strip, which has so many groups.
     fn strip(&self, v: V, codes: &[u8], place: Place, sink: &mut impl Sink<V>);
@@ -67,28 +72,38 @@ impl<V: Simd, D: Decoder<V>> ShortRows<'_, V, D> {
 }
 
 impl<V: Simd, D: Decoder<V>> StripProduct<V> for ShortRows<'_, V, D> {
+    const STRIP_BYTES: usize = D::STRIP_BYTES;
+
     #[inline(always)]
-    fn add_strip(&self, row: usize, strip: usize, input: &Strip, total: V::Floats) -> V::Floats {
+    fn add_strips(&self, row: usize, first: usize, inputs: &[Strip], mut total: V::Floats) -> V::Floats {
         let v = self.v;
-        let place = Place { row, strip, groups: GROUPS.min(self.groups() - strip * GROUPS) };
-        let codes = self.codes(row, strip);
-        for line in 0..D::STRIP_BYTES.div_ceil(64) {
-            prefetch(codes, PREFETCH_BYTES + 64 * line);
+        let all_groups = self.groups();
+        let mut codes = self.codes(row, first);
+        for (strip, input) in (first..).zip(inputs) {
+            for line in 0..D::STRIP_BYTES.div_ceil(64) {
+                prefetch::<true>(codes, PREFETCH_BYTES + 64 * line);
+            }
+            let groups = all_groups - strip * GROUPS;
+            let mut sink = Product { v, input, words: v.shorts(0), scaled: v.zero(), total };
+            // A whole strip's loops unroll.
+            if groups >= GROUPS || D::IS_ONE_BLOCK {
+                let own;
+                (own, codes) = codes.split_at(D::STRIP_BYTES);
+                self.decoder.strip(v, own, Place { row, strip, groups: GROUPS }, &mut sink);
+            } else {
+                self.decoder.strip(v, codes, Place { row, strip, groups }, &mut sink);
+            }
+            total = v.fma(sink.scaled, v.splat(input.scales[0]), sink.total);
         }
-        let mut sink = Product { v, input, words: v.shorts(0), scaled: v.zero(), total };
-        // A whole strip's loops unroll.
-        if D::FORM.span < GROUPS && place.groups == GROUPS {
-            self.decoder.strip(v, codes, Place { groups: GROUPS, ..place }, &mut sink);
-        } else {
-            self.decoder.strip(v, codes, place, &mut sink);
-        }
-        v.fma(sink.scaled, v.splat(input.scales[0]), sink.total)
+        total
     }
 }
 
 pub trait StripProduct<V: Simd> {
-    /// Adds one strip of one row, times the input, to a total that is still in lanes.
-    fn add_strip(&self, row: usize, strip: usize, input: &Strip, total: V::Floats) -> V::Floats;
+    const STRIP_BYTES: usize;
+
+    /// Adds a row's strips from the `first`, times these inputs, to a total that is still in lanes.
+    fn add_strips(&self, row: usize, first: usize, inputs: &[Strip], total: V::Floats) -> V::Floats;
 
     #[inline(always)]
     fn multiply_streams(
@@ -100,13 +115,14 @@ pub trait StripProduct<V: Simd> {
         v.enable(
             #[inline(always)]
             || {
+                let turn_strips = (TURN_BYTES / Self::STRIP_BYTES.max(1)).max(1);
                 let mut sums = [[0.0; LANES]; STREAMS];
                 for offset in 0..rows[0].len().min(LANES) {
                     let streams = rows.iter().take_while(|rows| offset < rows.len()).count();
                     let mut totals = [v.zero(); STREAMS];
-                    for (strip, input) in input.iter().enumerate() {
+                    for (turn, inputs) in input.chunks(turn_strips).enumerate() {
                         for (total, rows) in totals.iter_mut().zip(&rows[..streams]) {
-                            *total = self.add_strip(rows.start + offset, strip, input, *total);
+                            *total = self.add_strips(rows.start + offset, turn * turn_strips, inputs, *total);
                         }
                     }
                     for (sums, total) in sums.iter_mut().zip(totals) {
@@ -136,7 +152,7 @@ impl<V: Simd, D: Decoder<V>> Rows for ShortRows<'_, V, D> {
                 let groups = GROUPS.min(self.groups() - strip * GROUPS);
                 for (row, target) in (first_row..).zip(targets) {
                     let codes = self.codes(row, strip);
-                    if D::FORM.span < GROUPS && groups == GROUPS {
+                    if groups == GROUPS || D::IS_ONE_BLOCK {
                         self.decoder.strip(v, codes, Place { row, strip, groups: GROUPS }, target);
                     } else {
                         self.decoder.strip(v, codes, Place { row, strip, groups }, target);
