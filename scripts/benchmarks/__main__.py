@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable
 
-from . import clients, cpu, full_size, peers, release, speculation, streaming
+from . import clients, cpu, full_size, mixture, peers, release, speculation, streaming
 from .binary import Sluice
 
 COMMANDS: list[Callable[..., None]] = [
@@ -14,6 +14,7 @@ COMMANDS: list[Callable[..., None]] = [
     cpu.cpu,
     cpu.cpu_decode,
     cpu.cpu_start,
+    mixture.write_mixture,
     streaming.limits,
     streaming.long_prompt,
     streaming.compressed,

@@ -20,7 +20,12 @@ def compare(name: str, ours: Callable[[], float], theirs: Callable[[], float], r
 
 
 def compare_work(
-    sluice: Sluice, model: str, peer: tuple[object, ...], rounds: int, work: tuple[int, int, int], *flags: str
+    sluice: Sluice,
+    model: str,
+    peer: tuple[object, ...],
+    rounds: int,
+    work: tuple[int, int, int],
+    *flags: str,
 ) -> None:
     """`work` is the tokens of the prompt, of the answer, and in the cache before them."""
     prompt, answer, depth = work
@@ -65,7 +70,18 @@ def cpu_start(sluice: Sluice, gguf: str, llama_bench: str, rounds: int) -> None:
         return time.perf_counter() - start
 
     ours = ("run", gguf, *ON_CPU, "--raw", "-p", " water" * 16, "-n", 1)
-    theirs = (*peer_command(sluice, gguf, llama_bench), "-p", 16, "-n", 0, "-r", 1, "--no-warmup", "-mmp", 0)
+    theirs = (
+        *peer_command(sluice, gguf, llama_bench),
+        "-p",
+        16,
+        "-n",
+        0,
+        "-r",
+        1,
+        "--no-warmup",
+        "-lm",
+        "none",
+    )
     pairs = [(seconds(sluice.path, *ours), seconds(*theirs)) for _ in range(rounds)]
     own, peer = (statistics.median(times) for times in zip(*pairs, strict=True))
     print(f"first token: {own:.2f} s against {peer:.2f} s")

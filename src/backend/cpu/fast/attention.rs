@@ -156,6 +156,7 @@ impl<V: Simd> Operands<'_, V> {
         let steps = keys.start / KEYS..keys.end.div_ceil(KEYS);
         let [first_step, end_step] =
             [split, split + 1].map(|split| steps.start + steps.len() * split / cuts.splits);
+        let entry_bytes = self.entry_bytes();
         let mut next = self.entries(&rows[0], first_step * KEYS, &keys);
         with_scratch(2 * KEYS * cuts.vectors, |scratch| {
             let (keys_by_place, values) =
@@ -169,7 +170,17 @@ impl<V: Simd> Operands<'_, V> {
                 }
                 let head_states = states.chunks_mut(cuts.block_rows * cuts.group * cuts.state_vectors());
                 for (kv_head, states) in kv_heads.clone().zip(head_states) {
-                    self.decode(&entries, &next, kv_head, keys_by_place, values);
+                    // Over all its heads, the task asks for the next step's entries in the order in which they lie.
+                    let upcoming: [&[u8]; KEYS] = std::array::from_fn(|turn| {
+                        // Four keys at a time, since four streams are read faster than one.
+                        let order = ((kv_head - kv_heads.start) * KEYS + turn) as u32 / 4;
+                        let heads = kv_heads.len() as u32;
+                        let head = kv_heads.start + (order % heads) as usize;
+                        next[(order / heads) as usize * 4 + turn % 4]
+                            .get(head * entry_bytes..)
+                            .unwrap_or(entries[0])
+                    });
+                    self.decode(&entries, &upcoming, kv_head, keys_by_place, values);
                     let query = |index: usize| {
                         let head = kv_head * cuts.group + index % cuts.group;
                         let row = index / cuts.group;
@@ -216,41 +227,57 @@ impl<V: Simd> Operands<'_, V> {
         v.mul(v.to_floats(v.load_bytes(&padded(&entry[side * cuts.width + place..]))), v.splat(size / 127.0))
     }
 
-    /// Keys become `[place in the head, key]`, and values `[vector, key]`.
+    /// Keys become `[place in the head, key]`, and values `[vector, key]`. `upcoming` are fetched meanwhile.
     fn decode(
         &self,
         entries: &[&[u8]; KEYS],
-        next: &[&[u8]; KEYS],
+        upcoming: &[&[u8]; KEYS],
         kv_head: usize,
         keys: &mut [[V::Floats; 2]],
         values: &mut [V::Floats],
     ) {
         let Self { v, cuts, .. } = *self;
-        let entry_bytes = 4 * self.cache.cache_type.entry_words(cuts.width as u32) as usize;
+        let entry_bytes = self.entry_bytes();
+        let is_plain = self.cache.cache_type == CacheType::F16 && cuts.width.is_multiple_of(LANES);
+        let values = values.as_chunks_mut::<KEYS>().0;
         v.enable(
             #[inline(always)]
             || {
-                for vector in 0..cuts.vectors {
-                    for half in 0..2 {
-                        let mut by_key = [v.zero(); LANES];
-                        for (lane, target) in by_key.iter_mut().enumerate() {
-                            let key = half * LANES + lane;
-                            prefetch::<false>(
-                                next[key],
-                                kv_head * entry_bytes + vector * entry_bytes / cuts.vectors.max(1),
-                            );
-                            let entry = entries[key].get(kv_head * entry_bytes..).unwrap_or_default();
-                            *target = self.load(entry, 0, vector * LANES);
-                            values[vector * KEYS + key] = self.load(entry, 1, vector * LANES);
-                        }
-                        for (target, by_place) in keys[vector * LANES..].iter_mut().zip(v.transpose(&by_key))
+                // At first the keys lie as the values do.
+                let by_key: &mut [[V::Floats; KEYS]] = cast_slice_mut(keys);
+                for (key, entry) in entries.iter().enumerate() {
+                    for line in (0..entry_bytes).step_by(64) {
+                        prefetch::<false>(upcoming[key], line);
+                    }
+                    let entry = entry.get(kv_head * entry_bytes..).unwrap_or_default();
+                    if is_plain && !entry.is_empty() {
+                        let (own_key, own_value) = entry[..entry_bytes].as_chunks().0.split_at(cuts.vectors);
+                        for ((keys, values), (own_key, own_value)) in
+                            by_key.iter_mut().zip(&mut *values).zip(own_key.iter().zip(own_value))
                         {
-                            target[half] = by_place;
+                            keys[key] = v.load_halves(own_key);
+                            values[key] = v.load_halves(own_value);
                         }
+                    } else {
+                        for (vector, (keys, values)) in by_key.iter_mut().zip(&mut *values).enumerate() {
+                            keys[key] = self.load(entry, 0, vector * LANES);
+                            values[key] = self.load(entry, 1, vector * LANES);
+                        }
+                    }
+                }
+                for keys in by_key {
+                    let halves: &[[V::Floats; LANES]; 2] = bytemuck::cast_ref(keys);
+                    let [first, second] = [v.transpose(&halves[0]), v.transpose(&halves[1])];
+                    for (place, pair) in keys.as_chunks_mut().0.iter_mut().enumerate() {
+                        *pair = [first[place], second[place]];
                     }
                 }
             },
         )
+    }
+
+    fn entry_bytes(&self) -> usize {
+        4 * self.cache.cache_type.entry_words(self.cuts.width as u32) as usize
     }
 
     /// Adds these keys to the states of so many queries, each with the bits of the keys that it sees.

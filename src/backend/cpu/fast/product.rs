@@ -16,7 +16,7 @@ use crate::{
         cpu::{
             memory::{view, view_mut, with_tile},
             parts::{Band, Parts},
-            simd::{LANES, Simd, Vector},
+            simd::{LANES, Simd, Vector, prefetch},
         },
         kernel::Product,
     },
@@ -166,13 +166,19 @@ impl<V: Simd> Operands<'_, V> {
         let panels = rows.len().div_ceil(panel_rows::<V>());
         // Few tokens stay in the cache, so the weights are read in their order. Many are read a strip at a time.
         let is_by_panel = layout.sets() == 1;
-        let ahead = rows.start + panel_rows::<V>() * if is_by_panel { 1 } else { panels };
+        // A turn's first row and its strip. Those past the end are the next task's.
+        let place_of = |turn: usize| match is_by_panel {
+            true => (turn / strips * panel_rows::<V>(), turn % strips),
+            false => (
+                (turn % panels + turn / (panels * strips) * panels) * panel_rows::<V>(),
+                turn / panels % strips,
+            ),
+        };
+        let turns_ahead = if is_by_panel { strips.min(4) } else { 1 };
         let row_bytes = self.row_bytes();
         let strip_bytes = self.tile.format.row_bytes(STRIP as u32) as usize;
         for turn in 0..panels * strips {
-            let (panel, strip) =
-                if is_by_panel { (turn / strips, turn % strips) } else { (turn % panels, turn / panels) };
-            let first = panel * panel_rows::<V>();
+            let (first, strip) = place_of(turn);
             let count = panel_rows::<V>().min(rows.len() - first);
             let groups = GROUPS.min(self.cols().div_ceil(GROUP) - strip * GROUPS);
             self.rows.unpack(rows.start + first, strip, &mut weights[..count]);
@@ -182,9 +188,17 @@ impl<V: Simd> Operands<'_, V> {
             }
             let inputs = &inputs[strip * layout.sets() * layout.vectors()..];
             let sums_stride = sums.len() / layout.sets();
-            let bytes =
-                self.tile.bytes.get((ahead + first) * row_bytes + strip * strip_bytes..).unwrap_or_default();
-            let upcoming = Upcoming { bytes, row_bytes, strip_lines: strip_bytes.div_ceil(64) };
+            let (next_first, next_strip) = place_of(turn + turns_ahead);
+            let bytes = self
+                .tile
+                .bytes
+                .get((rows.start + next_first) * row_bytes + next_strip * strip_bytes..)
+                .unwrap_or_default();
+            let upcoming = Upcoming {
+                bytes,
+                row_bytes,
+                strip_lines: strip_bytes.div_ceil(64) + usize::from(!is_by_panel),
+            };
             Panel { layout, weights, groups, inputs, sums_stride, upcoming }
                 .multiply(self.v, &mut sums[first..]);
         }
@@ -213,14 +227,21 @@ impl<V: Simd> Operands<'_, V> {
             #[inline(always)]
             || {
                 for (set, sums) in sums.chunks(sums.len() / layout.sets()).enumerate() {
-                    for (column, rows) in band.columns().step_by(LANES).zip(sums.as_chunks().0) {
-                        let lanes = v.transpose(rows);
-                        for (token, lanes) in
-                            (set * LANES / layout.lanes..layout.tokens).zip(lanes.chunks(layout.lanes))
-                        {
-                            let mut sum = lanes[0];
-                            for &lane in &lanes[1..] {
-                                sum = v.add(sum, lane);
+                    let first_token = set * LANES / layout.lanes;
+                    // A task's rows are few, so a token's sums are stored together.
+                    let mut by_lane = [[v.zero(); LANES]; 2 * TASK_ROWS / LANES];
+                    for (by_lane, rows) in by_lane.iter_mut().zip(sums.as_chunks().0) {
+                        *by_lane = v.transpose(rows);
+                    }
+                    for (token, lane) in (first_token..layout.tokens).zip((0..LANES).step_by(layout.lanes)) {
+                        let later = cast_slice(band.row((token + 8).min(layout.tokens - 1)));
+                        for line in (0..later.len()).step_by(64) {
+                            prefetch::<true>(later, line);
+                        }
+                        for (column, by_lane) in band.columns().step_by(LANES).zip(&by_lane) {
+                            let mut sum = by_lane[lane];
+                            for &more in &by_lane[lane + 1..lane + layout.lanes] {
+                                sum = v.add(sum, more);
                             }
                             self.store(sum, band, token, column);
                         }

@@ -45,6 +45,17 @@ macro_rules! narrow {
     };
 }
 
+/// Keeps LLVM from moving masks and shifts before a widening, which it must then do once for each.
+#[inline]
+#[target_feature(enable = "avx")]
+fn opaque(mut value: __m256i) -> __m256i {
+    // SAFETY: it is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
+}
+
 impl Simd for Avx2 {
     type Floats = Floats;
     type Ints = Ints;
@@ -97,7 +108,7 @@ impl Simd for Avx2 {
         fn and(a: Ints, b: Ints) -> Ints { both!(_mm256_and_si256, a, b) }
         fn xor(a: Ints, b: Ints) -> Ints { both!(_mm256_xor_si256, a, b) }
 
-        fn widen(bytes: &[u8; 32]) -> Ints { both!(_mm256_cvtepu8_epi16, cast::<_, [__m128i; 2]>(*bytes)) }
+        fn widen(bytes: &[u8; 32]) -> Ints { both!(opaque, both!(_mm256_cvtepu8_epi16, cast::<_, [__m128i; 2]>(*bytes))) }
         fn widen_signed(bytes: &[u8; 32]) -> Ints { both!(_mm256_cvtepi8_epi16, cast::<_, [__m128i; 2]>(*bytes)) }
         fn halves(first: i16, second: i16) -> Ints { both!(_mm256_set1_epi16, [first, second]) }
         fn scales(bytes: &[u8; 16]) -> Ints { both!(_mm256_cvtepi8_epi16, both!(_mm_set1_epi64x, cast::<_, [i64; 2]>(*bytes))) }

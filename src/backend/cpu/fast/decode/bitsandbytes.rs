@@ -44,6 +44,41 @@ impl<'a, V: Simd, const SPAN: usize> FourBit<'a, V, SPAN> {
         let table = v.table(values.map(|value| (value / unit).round() as i16));
         Some(Self { tile, table, unit, scales: tile.part(header.scales_at), nested })
     }
+
+    /// Those of so many spans from this weight, for the table's shorts.
+    #[inline(always)]
+    fn scales_from(&self, first: usize, spans: usize) -> [f32; GROUPS] {
+        let header = self.tile.header;
+        let block = first >> header.block_shift;
+        let outer_of = |block: usize| (header.nested_skip as usize + block) >> header.nested_shift;
+        let mut scales = [0.0; GROUPS];
+        match self.nested {
+            // Nearly always, each span is a block and they share an outer one.
+            Some((table, outer))
+                if 1 << header.block_shift == SPAN * GROUP
+                    && outer_of(block) == outer_of(block + spans - 1) =>
+            {
+                let factor = outer[outer_of(block)] * self.unit;
+                let offset = header.nested_offset * self.unit;
+                for (scale, &code) in scales.iter_mut().zip(&self.scales[block..][..spans]) {
+                    *scale = table[usize::from(code)] * factor + offset;
+                }
+            }
+            _ => {
+                for (span, scale) in scales[..spans].iter_mut().enumerate() {
+                    let block = (first + span * SPAN * GROUP) >> header.block_shift;
+                    *scale = match self.nested {
+                        Some((table, outer)) => {
+                            table[usize::from(self.scales[block])] * (outer[outer_of(block)] * self.unit)
+                                + header.nested_offset * self.unit
+                        }
+                        None => f32::from_le_bytes(self.scales.as_chunks().0[block]) * self.unit,
+                    };
+                }
+            }
+        }
+        scales
+    }
 }
 
 impl<V: Simd, const SPAN: usize> Decoder<V> for FourBit<'_, V, SPAN> {
@@ -56,19 +91,12 @@ impl<V: Simd, const SPAN: usize> Decoder<V> for FourBit<'_, V, SPAN> {
         let header = self.tile.header;
         let first = header.block_skip as usize + place.row * header.cols as usize + place.strip * STRIP;
         let spans = codes.as_chunks::<16>().0[..place.groups].as_chunks::<SPAN>().0;
-        for (span, groups) in spans.iter().enumerate().take(GROUPS / SPAN) {
+        let scales = self.scales_from(first, spans.len());
+        for (span, (groups, scale)) in spans.iter().zip(scales).enumerate().take(GROUPS / SPAN) {
             for (group, codes) in groups.iter().enumerate() {
                 sink.group(SPAN * span + group, v.look_up(self.table, codes));
             }
-            let block = (first + span * SPAN * GROUP) >> header.block_shift;
-            let scale = match self.nested {
-                Some((table, outer)) => {
-                    let outer = outer[(header.nested_skip as usize + block) >> header.nested_shift];
-                    table[usize::from(self.scales[block])] * outer + header.nested_offset
-                }
-                None => f32::from_le_bytes(self.scales.as_chunks().0[block]),
-            };
-            sink.scale(span, v.splat(scale * self.unit));
+            sink.scale(span, v.splat(scale));
         }
     }
 }
