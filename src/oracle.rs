@@ -29,8 +29,28 @@ struct Answer {
     logprobs: Vec<f32>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Setup {
+    Resident,
+    Streamed,
+    /// Between a GPU and the CPU.
+    Shared,
+}
+
+impl Setup {
+    fn options(self, base: &Options) -> (&'static str, Options) {
+        let (name, mode, cpu_share) = match self {
+            Self::Resident => ("resident", Mode::Resident, 0.0),
+            Self::Streamed => ("streamed", Mode::Stream, 0.0),
+            Self::Shared => ("shared", Mode::Stream, 0.5),
+        };
+        let ram_bytes = (cpu_share == 0.0).then_some(0);
+        (name, Options { mode, ram_bytes, cpu_share: Some(cpu_share), ..base.clone() })
+    }
+}
+
 impl Checker<'_> {
-    pub fn fixtures(&mut self, root: &Path, options: &Options, modes: &[Mode]) -> Result<()> {
+    pub fn fixtures(&mut self, root: &Path, options: &Options, setups: &[Setup]) -> Result<()> {
         let entries = std::fs::read_dir(root).map_err(Error::io("read", root))?;
         let mut folders = Vec::from_iter(entries.flatten().map(|entry| entry.path()));
         folders.retain(|folder| folder.join("expected.json").is_file());
@@ -42,9 +62,9 @@ impl Checker<'_> {
             )));
         }
         for folder in folders {
-            for &mode in modes {
-                let how = if mode == Mode::Stream { "streamed" } else { "resident" };
-                let outcome = self.fixture(&folder, &Options { mode, ram_bytes: Some(0), ..options.clone() });
+            for setup in setups {
+                let (how, options) = setup.options(options);
+                let outcome = self.fixture(&folder, &options);
                 self.note(format!("{} {how}", folder.file_name().unwrap_or_default().display()), outcome)?;
             }
         }

@@ -22,6 +22,13 @@ pub fn usable_cores() -> usize {
     System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
+/// Beside a GPU, one core stays free for the readers, unless they have hyperthreads or the cores are few.
+pub fn helping_cores() -> usize {
+    let cores = usable_cores();
+    let has_spare_threads = std::thread::available_parallelism().is_ok_and(|threads| threads.get() > cores);
+    cores - usize::from(cores > 4 && !has_spare_threads)
+}
+
 pub fn processor_name() -> String {
     let name = System::new().ok().and_then(|mut system| {
         system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());

@@ -40,10 +40,10 @@ impl Activity {
             Self::WaitForWeights => ("wait for weights", 2, "host".into()),
             Self::WaitForGpu => ("wait for GPU", 2, "host".into()),
             Self::Compute => ("compute", 3, "GPU kernels".into()),
-            Self::CpuCompute => ("compute", 3, "CPU kernels".into()),
+            Self::CpuCompute => ("compute", 5, "CPU kernels".into()),
             Self::Upload => ("upload", 4, "GPU copies".into()),
-            Self::Read(reader) => ("read", 5 + reader, format!("reader {reader}")),
-            Self::HostCopy(reader) => ("copy from RAM", 5 + reader, format!("reader {reader}")),
+            Self::Read(reader) => ("read", 6 + reader, format!("reader {reader}")),
+            Self::HostCopy(reader) => ("copy from RAM", 6 + reader, format!("reader {reader}")),
         }
     }
 }
@@ -61,9 +61,12 @@ pub struct Counts {
     pub cpu_bytes: u64,
     pub submissions: u64,
     pub gpu_waits: u64,
+    pub hand_overs: u64,
     pub passes: u64,
     pub read_seconds: f64,
     pub upload_seconds: f64,
+    /// The readers' part of that.
+    pub host_copy_seconds: f64,
     pub gpu_seconds: f64,
     pub cpu_seconds: f64,
     pub stall_seconds: f64,
@@ -85,6 +88,8 @@ impl Counts {
             dispatches: self.dispatches - earlier.dispatches,
             submissions: self.submissions - earlier.submissions,
             gpu_waits: self.gpu_waits - earlier.gpu_waits,
+            hand_overs: self.hand_overs - earlier.hand_overs,
+            host_copy_seconds: self.host_copy_seconds - earlier.host_copy_seconds,
             passes: self.passes - earlier.passes,
             read_seconds: self.read_seconds - earlier.read_seconds,
             upload_seconds: self.upload_seconds - earlier.upload_seconds,
@@ -156,7 +161,11 @@ impl Trace {
         let seconds = duration.as_secs_f64();
         match activity {
             Activity::Read(_) => counts.read_seconds += state.reading.add(start, start + duration),
-            Activity::HostCopy(_) => counts.upload_seconds += state.copying.add(start, start + duration),
+            Activity::HostCopy(_) => {
+                let seconds = state.copying.add(start, start + duration);
+                counts.upload_seconds += seconds;
+                counts.host_copy_seconds += seconds;
+            }
             Activity::Upload => counts.upload_seconds += seconds,
             Activity::Compute => counts.gpu_seconds += seconds,
             Activity::CpuCompute => counts.cpu_seconds += seconds,

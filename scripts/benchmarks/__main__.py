@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable
 
-from . import clients, cpu, full_size, mixture, peers, release, speculation, streaming
+from . import clients, cpu, full_size, mixture, peers, release, sharing, speculation, streaming
 from .binary import Sluice
 
 COMMANDS: list[Callable[..., None]] = [
@@ -15,6 +15,7 @@ COMMANDS: list[Callable[..., None]] = [
     cpu.cpu_decode,
     cpu.cpu_start,
     mixture.write_mixture,
+    sharing.shares,
     streaming.limits,
     streaming.long_prompt,
     streaming.compressed,

@@ -13,6 +13,7 @@ use crate::{
 /// Drivers import memory in pages of up to this size.
 pub const HOST_ALIGNMENT: u64 = 64 << 10;
 
+#[derive(Clone)]
 pub struct HostBlock {
     /// Anonymous memory: amdgpu imports nothing else, and it takes no RAM until it is written.
     pub(super) memory: Arc<MmapRaw>,

@@ -12,8 +12,11 @@ mod info;
 pub mod kernel;
 mod ledger;
 mod memory;
+mod pair;
 mod remembered;
 mod seam;
+#[cfg(test)]
+pub mod simulated;
 pub mod tables;
 mod window;
 
@@ -23,6 +26,7 @@ pub use host_block::{HOST_ALIGNMENT, HostBlock};
 pub use info::{Api, DeviceChoice, DeviceInfo, Precision, Upload};
 pub use kernel::Kernel;
 pub use ledger::Claim;
+pub use pair::{Backends, BufferCopy, Processor};
 pub use remembered::Remembered;
 pub use seam::{Backend, Device, Read, Staging, Submission};
 pub use window::Window;

@@ -86,7 +86,7 @@ pub trait Backend: Any + Send {
     fn window(&self, buffer: &Buffer) -> Option<Window>;
     /// `None` if the driver will not have this path.
     fn staging(&self, upload: Upload, bytes: u64) -> Result<Option<Box<dyn Staging>>>;
-    /// Shows host memory to the device as a source of copies, if the budget and the driver allow.
+    /// Shows host memory to the device, if the budget and the driver allow. A GPU can only copy from it.
     fn pin(&self, block: &HostBlock, claim: Claim) -> Option<Buffer>;
     /// Gives [`Self::write`] so much device memory to work in, in place of what it had.
     fn resize_transfers(&mut self, bytes: u64) -> Result<()>;

@@ -48,6 +48,10 @@ impl Window {
         Self { start, bytes, guard: Some(guard), _owner: owner }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
     /// The memory from `offset` on.
     pub fn skip(&self, offset: usize) -> Self {
         assert!(offset <= self.bytes);

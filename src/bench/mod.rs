@@ -4,6 +4,7 @@ pub mod forecast;
 pub mod kernels;
 pub mod link;
 pub mod model;
+pub mod sheet;
 
 use serde::Serialize;
 

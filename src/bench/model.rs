@@ -45,6 +45,7 @@ pub struct PassCosts {
     /// By the operating system's count, on Linux.
     pub system_read_bytes: Option<f64>,
     pub upload_bytes: f64,
+    pub cpu_bytes: f64,
     pub read_seconds: f64,
     pub gpu_seconds: f64,
     pub cpu_seconds: f64,
@@ -52,6 +53,7 @@ pub struct PassCosts {
     pub dispatches: f64,
     pub submissions: f64,
     pub gpu_waits: f64,
+    pub hand_overs: f64,
     pub allocations: f64,
 }
 
@@ -117,6 +119,8 @@ pub fn measure(
                 read_bytes: each(counts.read_bytes as f64),
                 system_read_bytes,
                 upload_bytes: each(counts.upload_bytes as f64),
+                cpu_bytes: each(counts.cpu_bytes as f64),
+                hand_overs: each(counts.hand_overs as f64),
                 read_seconds: each(counts.read_seconds),
                 gpu_seconds: each(counts.gpu_seconds),
                 cpu_seconds: each(counts.cpu_seconds),

@@ -1,6 +1,5 @@
 //! `sluice check`: proves this card's kernels and upload paths right.
 
-use crate::backend::cpu::{CpuDevice, Level};
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -11,11 +10,12 @@ use super::{
     output,
 };
 use crate::{
+    backend::cpu::{CpuDevice, Level},
     bench::Adapter,
     check::{Checker, Finding, case::Harness},
     engine::Options,
     error::Error,
-    plan::Mode,
+    oracle::Setup,
 };
 
 #[derive(clap::Args)]
@@ -64,11 +64,10 @@ pub fn run(args: &Args) -> Outcome {
     };
     let finished = checker.everything(args.all);
     let options = Options { interrupt: INTERRUPT.clone(), ..Options::default() };
-    let finished = finished.and_then(|()| {
-        args.fixtures
-            .iter()
-            .try_for_each(|root| checker.fixtures(root, &options, &[Mode::Resident, Mode::Stream]))
-    });
+    let mut setups = vec![Setup::Resident, Setup::Streamed];
+    setups.extend((!device.traits().is_cpu).then_some(Setup::Shared));
+    let finished = finished
+        .and_then(|()| args.fixtures.iter().try_for_each(|root| checker.fixtures(root, &options, &setups)));
     let checks = checker.findings;
     let failed = checks.iter().filter(|finding| !finding.passed).count();
     let has_run = |name: &&str| match CpuDevice::kernels_of(&*device) {

@@ -112,6 +112,17 @@ fn draft_tokens(text: &str) -> Result<DraftTokens, String> {
     }
 }
 
+#[derive(Clone, Copy)]
+struct CpuShare(Option<f64>);
+
+fn cpu_share(text: &str) -> Result<CpuShare, &'static str> {
+    match (text, text.parse()) {
+        ("auto", _) => Ok(CpuShare(None)),
+        (_, Ok(share @ 0.0..=1.0)) => Ok(CpuShare(Some(share))),
+        _ => Err("expected `auto` or a number from 0 to 1"),
+    }
+}
+
 fn rate(text: &str) -> Result<Size, String> {
     match text.trim_end_matches("/s").parse()? {
         Size(0) => Err("a rate must be more than 0".into()),
@@ -146,6 +157,12 @@ pub struct ModelFlags {
     /// Cap on the bytes of weights read from files a second
     #[arg(long, value_name = "RATE", value_parser = rate)]
     read_limit: Option<Size>,
+    /// Cap on the bytes of weights sent to the GPU a second
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    link_limit: Option<Size>,
+    /// The share of the weights outside VRAM that the CPU multiplies; `auto` chooses for each pass
+    #[arg(long, value_name = "auto|0..1", default_value = "auto", value_parser = cpu_share, allow_negative_numbers = true)]
+    cpu_share: CpuShare,
     /// How weights reach the device [default: what a quick probe finds fastest]
     #[arg(long, value_name = "PATH")]
     upload: Option<Upload>,
@@ -206,6 +223,8 @@ impl ModelFlags {
             layers_per_batch: self.layers_per_batch.and_then(|layers| layers.0).map(u32::from),
             no_prefetch: self.no_prefetch,
             read_limit: self.read_limit.map(|size| size.0),
+            link_limit: self.link_limit.map(|size| size.0),
+            cpu_share: self.cpu_share.0,
             upload: self.upload,
             page_cache: self.page_cache,
             cache_type: self.cache_type,

@@ -200,7 +200,11 @@ pub fn summary(report: &Report) -> String {
             );
         }
     } else if placement.ram_bytes + placement.disk_bytes > 0 && report.passes > 0 {
-        let source = if profile.read_seconds > profile.upload_seconds { "the disk" } else { "the link" };
+        let source = if profile.read_seconds > profile.upload_seconds && placement.disk_bytes > 0 {
+            "the disk"
+        } else {
+            "the link"
+        };
         lines += &format!(
             "\nstreamed {:.2} GB/s by the {} path; waited for {source} {:.0}% of the time, and the GPU computed for {:.0}%",
             profile.upload_bytes as f64 / seconds / 1e9,
@@ -208,6 +212,13 @@ pub fn summary(report: &Report) -> String {
             share(profile.stall_seconds),
             share(profile.gpu_seconds),
         );
+        if profile.cpu_bytes > 0 {
+            lines += &format!(
+                "\nthe CPU multiplied {:.2} GB/s, and computed for {:.0}% of the time",
+                profile.cpu_bytes as f64 / seconds / 1e9,
+                share(profile.cpu_seconds),
+            );
+        }
     }
     lines
 }

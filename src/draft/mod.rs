@@ -9,6 +9,8 @@ mod policy;
 mod speculation;
 mod tree;
 
+#[cfg(test)]
+pub use drafter::Limits;
 pub use drafter::{Drafter, Query, RequestId};
 pub use neural::{Neural, ROUND_ROWS};
 pub use ngram::Ngram;

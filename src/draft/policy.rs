@@ -42,6 +42,8 @@ impl Cost {
 
 pub struct DraftPolicy {
     measured: [Option<Cost>; CLASSES],
+    /// The cost model's seconds, where it divides the passes. They say how one class relates to another.
+    predicted: Option<[f64; CLASSES]>,
     /// What a row adds to the GPU's time for one, until that is measured.
     row_share: f64,
     /// The share of the experts that a row chooses.
@@ -64,6 +66,7 @@ impl DraftPolicy {
         let row_share = if is_software { 0.2 } else { 0.08 };
         Self {
             measured: [None; CLASSES],
+            predicted: None,
             row_share,
             expert_share,
             accepted: 4.0,
@@ -72,6 +75,11 @@ impl DraftPolicy {
             resting_passes: 0,
             next_rest: 8,
         }
+    }
+
+    pub fn predict_with(&mut self, seconds_for_rows: impl Fn(u32) -> Option<f64>) {
+        let seconds = (0..CLASSES).map(|class| seconds_for_rows(1 << class)).collect::<Option<Vec<_>>>();
+        self.predicted = seconds.and_then(|seconds| seconds.try_into().ok());
     }
 
     pub fn record_pass(&mut self, rows: usize, cost: Cost) {
@@ -92,7 +100,10 @@ impl DraftPolicy {
         // Rows that chose at random would touch so many experts; real ones touch no more.
         let touched = |class: usize| (1.0 - (1.0 - self.expert_share).powi(1 << class)).max(f64::EPSILON);
         let more_experts = cost.expert_seconds * (touched(class) / touched(near) - 1.0);
-        let estimate = cost.seconds + (more - cost.idle_seconds).max(0.05 * more) + more_experts;
+        let estimate = match self.predicted {
+            Some(predicted) => cost.seconds * predicted[class] / predicted[near],
+            None => cost.seconds + (more - cost.idle_seconds).max(0.05 * more) + more_experts,
+        };
         // A larger pass that was measured bounds a smaller one that was not, or not lately.
         Some(self.measured[class + 1..].iter().flatten().map(|cost| cost.seconds).fold(estimate, f64::min))
     }
@@ -212,6 +223,13 @@ mod tests {
             .record_pass(4, Cost { seconds: 1.0, gpu_seconds: 0.02, idle_seconds: 0.98, ..Cost::default() });
         assert!(policy.limits(4).is_some() && policy.limits(40).is_none());
         assert!(policy.best_size(&[0.8, 0.8, 0.1, 0.8].map(chain), 0.0) >= 28);
+    }
+
+    #[test]
+    fn the_cost_model_sizes_drafts_where_there_is_one() {
+        let mut policy = after_a_plain_pass(1.0);
+        policy.predict_with(|rows| Some(f64::from(rows.max(8))));
+        assert_eq!(policy.best_size(&[chain(0.8)], 0.0), 7);
     }
 
     #[test]

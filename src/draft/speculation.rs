@@ -14,7 +14,7 @@ pub struct Speculation {
     pub drafter: Box<dyn Drafter>,
     /// The drafted tokens of each request, if the user fixed them.
     fixed_nodes: Option<usize>,
-    policy: DraftPolicy,
+    pub policy: DraftPolicy,
     /// What the budget has been found to hold, for the requests that run now.
     pub most_nodes: usize,
     /// When drafting began for the coming pass, if it did.

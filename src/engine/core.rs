@@ -50,6 +50,7 @@ impl Engine {
         let draft_plan = DraftPlan::new(&model, &tensors, &mut planner, options, true)?;
         let matrices = planner.weights.matrices.iter().chain(&planner.weights.experts);
         tune_if_new(&**device, matrices, budget, &options.interrupt)?;
+        let helper = model.recruit_helper(&mut planner, device, options, true)?;
         let speculation = draft_plan.start(&planner, device, options)?;
         model.identity = Identity::of(&tensors);
         tensors.add(model.companions.tower_tensors(&model.repository)?)?;
@@ -57,7 +58,11 @@ impl Engine {
             Vision::find(model.repository.folder(), &model.config, &tensors, &planner, options.max_pixels)?
                 .map(Arc::new);
         let trace = Arc::new(if options.timeline { Trace::with_timeline() } else { Trace::default() });
-        let runtime = Runtime::new(device, Monitor { trace, interrupt: options.interrupt.clone() }, planner)?;
+        let mut runtime =
+            Runtime::new(device, Monitor { trace, interrupt: options.interrupt.clone() }, planner)?;
+        if let Some(cpu) = helper {
+            runtime = runtime.with_helper(cpu)?;
+        }
         device.ledger().set_budget(budget);
         let policy = Policy {
             most_running: options.parallel.unwrap_or(DEFAULT_PARALLEL),

@@ -4,6 +4,7 @@ mod core;
 mod drafter;
 mod encoding;
 mod generate;
+mod helper;
 mod identity;
 mod model;
 mod options;

@@ -9,7 +9,7 @@ use crate::{
     compress::{Compression, Compressor},
     error::{Error, Result},
     model::{self, Weights},
-    plan::{Machine, Planner},
+    plan::{Machine, Planner, Settings},
     quant::Format,
     sampling::Sampling,
     scheduler::Policy,
@@ -117,17 +117,32 @@ impl Model {
     }
 
     pub fn planner(&self, tensors: &Tensors, device: &dyn Device, options: &Options) -> Result<Planner> {
+        self.planner_for(tensors, device.traits().is_cpu, options, |settings| {
+            Machine::survey(device, settings)
+        })
+    }
+
+    pub fn planner_for(
+        &self,
+        tensors: &Tensors,
+        is_cpu: bool,
+        options: &Options,
+        machine: impl FnOnce(&Settings) -> Machine,
+    ) -> Result<Planner> {
         let program = model::program_for(&self.config, tensors)?;
         model::warn_of_unread(&program, tensors);
         let weights = Weights::find(&program, tensors)?;
         let mut settings = options.settings();
-        if device.traits().is_cpu && (settings.vram_bytes.take().is_some() | settings.upload.take().is_some())
+        if is_cpu
+            && (settings.vram_bytes.take().is_some()
+                | settings.upload.take().is_some()
+                | settings.link_limit.take().is_some())
         {
             tracing::warn!(
-                "--vram and --upload mean nothing to the CPU; --ram caps the weights that it keeps"
+                "--vram, --upload and --link-limit mean nothing to the CPU; --ram caps the weights that it keeps"
             );
         }
-        let machine = Machine::survey(device, &settings);
+        let machine = machine(&settings);
         Ok(Planner::new(program, weights, settings, machine))
     }
 

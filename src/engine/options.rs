@@ -58,6 +58,11 @@ pub struct Options {
     pub no_prefetch: bool,
     /// A cap on the bytes of weights read from files a second.
     pub read_limit: Option<u64>,
+    /// A cap on the bytes of weights sent to the GPU a second.
+    pub link_limit: Option<u64>,
+    /// The share of the weights outside VRAM that the CPU multiplies, from 0 to 1. By default it is chosen for
+    /// each pass. With 0, answers are the same bits under every budget.
+    pub cpu_share: Option<f64>,
     /// How weights reach the device. By default, a quick probe decides.
     pub upload: Option<Upload>,
     /// The most tokens of a prompt and its answer, reserved at the start. By default, the cache
@@ -117,9 +122,13 @@ impl Options {
         if self.mtp_from.is_some() && !matches!(self.draft, Draft::Auto | Draft::Mtp) {
             return Err(Error::InvalidInput("--mtp-from needs --draft mtp or auto".into()));
         }
+        if self.cpu_share.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
+            return Err(Error::InvalidInput("the CPU's share must be from 0 to 1".into()));
+        }
         let counts = [
             ("layers per batch", self.layers_per_batch.map(u64::from)),
             ("the read limit", self.read_limit),
+            ("the link limit", self.link_limit),
             ("the pixel limit", self.max_pixels),
             ("the number of threads", self.threads.map(|threads| threads as u64)),
             ("the context", self.context.map(u64::from)),
@@ -162,6 +171,8 @@ impl Options {
             layers_per_batch,
             no_prefetch,
             read_limit,
+            link_limit,
+            cpu_share,
             upload,
             page_cache,
             cache_type,
@@ -174,6 +185,8 @@ impl Options {
             layers_per_batch,
             no_prefetch,
             read_limit,
+            link_limit,
+            cpu_share,
             upload,
             page_cache,
             cache_type,

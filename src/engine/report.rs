@@ -80,7 +80,7 @@ pub struct Drafting {
 pub struct Placement {
     /// Kept on the device.
     pub vram_bytes: u64,
-    /// Kept in host memory, and uploaded on each pass.
+    /// Kept in host memory, where the CPU multiplies them or from where they are uploaded.
     pub ram_bytes: u64,
     /// Read from their files on each pass.
     pub disk_bytes: u64,
@@ -151,6 +151,8 @@ pub struct Profile {
     pub cpu_bytes: u64,
     /// Running the CPU's kernels.
     pub cpu_seconds: f64,
+    /// How often rows passed from the GPU to the CPU, or back.
+    pub hand_overs: u64,
 }
 
 impl Profile {
@@ -168,6 +170,7 @@ impl Profile {
             submissions: counts.submissions,
             cpu_bytes: counts.cpu_bytes,
             cpu_seconds: counts.cpu_seconds,
+            hand_overs: counts.hand_overs,
         }
     }
 }

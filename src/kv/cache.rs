@@ -4,9 +4,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{
     allocator::{Allocator, Holder},
+    layer::UnitCopy,
     prefixes::{Hit, Prefixes},
     sequence::{DraftNode, Sequence, SequenceId},
-    store::UnitCopy,
 };
 use crate::{
     backend::tables::{NO_PAGE, PAGE_TOKENS},

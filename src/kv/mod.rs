@@ -2,6 +2,7 @@
 
 mod allocator;
 mod cache;
+mod layer;
 mod prefixes;
 mod sequence;
 mod store;
@@ -9,6 +10,7 @@ mod store;
 mod tests;
 
 pub use cache::{Growth, KvCache};
+pub use layer::UnitCopy;
 pub use prefixes::common_length;
 pub use sequence::{Sequence, SequenceId};
 pub use store::KvStore;

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{store::UnitCopy, *};
+use super::{layer::UnitCopy, *};
 use crate::plan::{CacheShape, Pool};
 
 const FULL: Pool = Pool::Pages { token_bytes: 16, window: None };

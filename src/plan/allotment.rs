@@ -9,9 +9,11 @@ use super::{
     buckets::{Buckets, Partition},
     cache::CacheShape,
     demand::{Capacity, Demand},
+    division::Help,
     machine::Machine,
     outcome::Plan,
-    placement::{Layout, Tier, place},
+    placement::{Layout, Tier, fill_ram, place},
+    residents::Candidates,
     scratch::Scratch,
     settings::{Mode, Settings},
 };
@@ -55,6 +57,15 @@ impl Transit {
         Self { bucket_bytes: buckets.largest_bytes(), slots, lookahead: 1 }
     }
 
+    fn layout(&self, buckets: &Arc<Buckets>, tiers: Vec<Tier>) -> Layout {
+        Layout {
+            buckets: buckets.clone(),
+            tiers,
+            slots: self.slots as usize,
+            lookahead: self.lookahead as usize,
+        }
+    }
+
     /// With the weights, if they are resident.
     fn bytes(&self, buckets: &Buckets) -> u64 {
         (self.slots + self.lookahead) * self.bucket_bytes
@@ -76,6 +87,7 @@ pub struct Allotment<'a> {
     pub cache: &'a CacheShape,
     pub settings: &'a Settings,
     pub machine: &'a Machine,
+    pub help: Option<&'a Help>,
     pub demand: &'a Demand,
     pub partition: &'a Partition,
     pub capacity: Capacity,
@@ -104,6 +116,9 @@ impl Allotment<'_> {
         let mut unclaimed = Unclaimed(self.machine.vram_bytes - self.least_bytes(resident));
         if !self.settings.no_prefetch && resident == Resident::Neither {
             unclaimed.deepen(&mut dense, 2);
+        }
+        if let Some(help) = self.help.filter(|_| resident == Resident::Neither) {
+            return self.place_stages(help, [dense, experts], unclaimed);
         }
         let spilled = self.claim_cache(resident, &mut unclaimed)?;
         if !self.settings.no_prefetch {
@@ -183,7 +198,8 @@ impl Allotment<'_> {
     /// A byte of cache costs the link what a byte of weights does, but it never touches the disk. So
     /// the cache spills only if the dense weights stream.
     fn most_spilled(&self, resident: Resident) -> Vec<bool> {
-        vec![resident == Resident::Neither && self.machine.spill_bytes > 0; self.cache.layers.len()]
+        let has_room = self.machine.spill_bytes > 0 || self.help.is_some();
+        vec![resident == Resident::Neither && has_room; self.cache.layers.len()]
     }
 
     /// Spills layers, the last first, until the rest fit.
@@ -220,7 +236,9 @@ impl Allotment<'_> {
 
     /// By stage, the buckets that it needs together.
     fn holds(&self) -> Option<Vec<Range<usize>>> {
-        let batch_layers = self.settings.layers_per_batch.map(|layers| layers as usize);
+        // Where the CPU helps, a layer's stages may go to different processors.
+        let batch_layers =
+            self.settings.layers_per_batch.filter(|_| self.help.is_none()).map(|layers| layers as usize);
         let together =
             |a: &Stage, b: &Stage| batch_layers.is_some_and(|layers| a.layer / layers == b.layer / layers);
         let spans = |batch: &[Stage]| {
@@ -230,46 +248,82 @@ impl Allotment<'_> {
             .then(|| self.program.stages.chunk_by(together).flat_map(spans).collect())
     }
 
-    /// Gives what is left of the device, and then of the host, to weights.
+    /// Where the CPU helps. The link needs slots for a whole stage, to fill while the CPU computes.
+    fn place_stages(
+        &self,
+        help: &Help,
+        [mut dense, mut experts]: [Transit; 2],
+        mut left: Unclaimed,
+    ) -> Option<Plan> {
+        let Self { program, cache, .. } = *self;
+        let buckets = &self.partition.dense;
+        if !self.settings.no_prefetch && !matches!(help, Help::Share(1.0)) {
+            let widest = program.stages.iter().map(|stage| buckets.spanning(stage.matrices()).len()).max();
+            let affordable = left.0.min(self.machine.vram_bytes / 8) / dense.bucket_bytes;
+            let more = (widest.unwrap_or(0) as u64).saturating_sub(dense.slots).min(affordable);
+            dense.slots += more;
+            left.take(more * dense.bucket_bytes)?;
+            left.deepen(&mut experts, self.expert_lookahead());
+        }
+        let candidates = Candidates { program, buckets, cache, units: &self.units() };
+        let residents = candidates.choose(left.0.min(self.resident_cap()));
+        let dense = dense.layout(buckets, residents.tiers);
+        left.0 += self.cache_bytes(&self.most_spilled(Resident::Neither)).0;
+        left.take(dense.memory_in(Tier::Vram) + self.cache_bytes(&residents.spilled).0)?;
+        // A stage on the CPU could not reach an expert in VRAM.
+        let experts = experts.layout(&self.partition.experts, place(&self.partition.experts, 0, 0));
+        self.fill_host(Resident::Neither, [dense, experts], residents.spilled, left)
+    }
+
+    /// Gives what is left of the device to weights.
     fn place_weights(
         &self,
         resident: Resident,
         transits: [Transit; 2],
         spilled: Vec<bool>,
-        unclaimed: Unclaimed,
+        mut left: Unclaimed,
     ) -> Option<Plan> {
         let mut cap = Unclaimed(self.resident_cap());
-        let mut left = unclaimed;
         let mut in_vram = |buckets: &Arc<Buckets>, transit: Transit| {
             let room = if transit.slots == 0 { u64::MAX } else { left.0.min(cap.0) };
-            let layout = Layout {
-                buckets: buckets.clone(),
-                tiers: place(buckets, room, 0),
-                slots: transit.slots as usize,
-                lookahead: transit.lookahead as usize,
-            };
+            let layout = transit.layout(buckets, place(buckets, room, 0));
             cap.take(layout.memory_in(Tier::Vram))?;
             left.take(if layout.streams() { layout.memory_in(Tier::Vram) } else { 0 })?;
-            Some((layout, room))
+            Some(layout)
         };
-        let mut layouts =
+        let layouts =
             [in_vram(&self.partition.dense, transits[0])?, in_vram(&self.partition.experts, transits[1])?];
-        let vram_bytes = self.machine.vram_bytes - left.0;
+        self.fill_host(resident, layouts, spilled, left)
+    }
 
+    /// Gives the host's memory to the spilled cache, a helping CPU's buffers, and weights.
+    fn fill_host(
+        &self,
+        resident: Resident,
+        mut layouts: [Layout; 2],
+        spilled: Vec<bool>,
+        left: Unclaimed,
+    ) -> Option<Plan> {
+        let vram_bytes = self.machine.vram_bytes - left.0;
+        let is_helped = self.help.is_some() && resident != Resident::All;
         let (cache_bytes, host_cache_bytes) = self.cache_bytes(&spilled);
         let mut host = Unclaimed(self.machine.host_bytes_beside(vram_bytes));
-        host.take(host_cache_bytes).filter(|()| host_cache_bytes <= self.machine.spill_bytes)?;
+        host.take(host_cache_bytes).filter(|()| is_helped || host_cache_bytes <= self.machine.spill_bytes)?;
+        if is_helped {
+            let transit_bytes: u64 = layouts.iter().map(|layout| layout.for_helper().transit_bytes()).sum();
+            host.0 = host.0.saturating_sub(self.scratch_bytes(resident) + transit_bytes);
+        }
         let mut ram_tier = Unclaimed(if self.machine.is_cpu {
             0
         } else {
             host.0.min(self.settings.ram_bytes.unwrap_or(u64::MAX))
         });
-        for (layout, room) in &mut layouts {
-            layout.tiers = place(&layout.buckets, *room, ram_tier.0);
+        for layout in &mut layouts {
+            fill_ram(&layout.buckets, &mut layout.tiers, ram_tier.0);
             ram_tier.take(layout.memory_in(Tier::Ram))?;
             host.take(layout.memory_in(Tier::Ram))?;
         }
-        let [(dense, _), (experts, _)] = layouts;
+        let [dense, experts] = layouts;
         Some(Plan {
             demand: self.demand.clone(),
             capacity: self.capacity,
@@ -278,6 +332,7 @@ impl Allotment<'_> {
             holds: self.holds(),
             units: self.units(),
             spilled,
+            is_helped,
             transfer_bytes: self.transfer_bytes(),
             directory_bytes: self.directory_bytes(resident),
             scratch_bytes: self.scratch_bytes(resident),

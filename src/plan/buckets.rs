@@ -8,7 +8,7 @@ use crate::{
     backend::Buffer,
     checkpoint::{Matrix, TileLayout},
     model::Weights,
-    program::{MatrixId, Routed},
+    program::{MatrixId, Program, Routed},
 };
 
 /// Tiles end on whole workgroups where they can.
@@ -50,8 +50,19 @@ impl Partition {
     pub fn new(weights: &Weights, limit: u64) -> Self {
         Self {
             dense: Arc::new(Buckets::cut(&weights.matrices, limit)),
-            experts: Arc::new(Buckets::cut_apart(weights.experts.chunks(Routed::MATRICES), limit)),
+            experts: Self::experts(weights, limit),
         }
+    }
+
+    /// No bucket holds rows of two stages, so each stage can go to another processor.
+    pub fn by_stage(program: &Program, weights: &Weights, limit: u64) -> Self {
+        let mut rest = &weights.matrices[..];
+        let stages = program.stages_and_head().filter_map(|stage| rest.split_off(..stage.matrices().count()));
+        Self { dense: Arc::new(Buckets::cut_apart(stages, limit)), experts: Self::experts(weights, limit) }
+    }
+
+    fn experts(weights: &Weights, limit: u64) -> Arc<Buckets> {
+        Arc::new(Buckets::cut_apart(weights.experts.chunks(Routed::MATRICES), limit))
     }
 
     pub fn is(&self, other: &Self) -> bool {

@@ -23,6 +23,8 @@ pub struct Plan {
     pub units: Vec<u32>,
     /// By layer of the cache: whether it lives on the host.
     pub spilled: Vec<bool>,
+    /// The CPU takes part. Each stage is then in VRAM whole or not at all, and spilled layers are the CPU's.
+    pub is_helped: bool,
     /// For writes other than weights.
     pub transfer_bytes: u64,
     /// Tells the device where each expert lies. 0 unless it is to choose them itself.

@@ -38,6 +38,11 @@ impl Layout {
         self.slots > 0
     }
 
+    /// A helping CPU reads from the disk through buffers of its own.
+    pub fn for_helper(&self) -> Self {
+        Self { lookahead: self.lookahead.max(4), ..self.clone() }
+    }
+
     pub fn transit_bytes(&self) -> u64 {
         (self.slots + self.lookahead) as u64 * self.buckets.largest_bytes()
     }
@@ -54,22 +59,31 @@ impl Layout {
 /// Any first or last part of the golden-ratio order is spread evenly over the pass, so the link
 /// works while resident buckets compute. VRAM fills from its front and RAM from its back, so a
 /// change in one budget moves few buckets.
-pub fn place(buckets: &Buckets, mut vram_bytes: u64, mut ram_bytes: u64) -> Vec<Tier> {
-    let mut order: Vec<usize> = (0..buckets.buckets.len()).collect();
-    order.sort_by_key(|&index| (index as u64 + 1).wrapping_mul(GOLDEN_RATIO));
-    let mut tiers = vec![Tier::Disk; order.len()];
-    for &index in &order {
+pub fn place(buckets: &Buckets, mut vram_bytes: u64, ram_bytes: u64) -> Vec<Tier> {
+    let mut tiers = vec![Tier::Disk; buckets.buckets.len()];
+    for index in golden_order(buckets) {
         if let Some(left) = vram_bytes.checked_sub(buckets.buckets[index].bytes) {
             tiers[index] = Tier::Vram;
             vram_bytes = left;
         }
     }
-    for &index in order.iter().rev() {
+    fill_ram(buckets, &mut tiers, ram_bytes);
+    tiers
+}
+
+/// Moves buckets from the disk.
+pub fn fill_ram(buckets: &Buckets, tiers: &mut [Tier], mut ram_bytes: u64) {
+    for index in golden_order(buckets).into_iter().rev() {
         let left = ram_bytes.checked_sub(buckets.buckets[index].bytes.next_multiple_of(HOST_ALIGNMENT));
         if let (Tier::Disk, Some(left)) = (tiers[index], left) {
             tiers[index] = Tier::Ram;
             ram_bytes = left;
         }
     }
-    tiers
+}
+
+fn golden_order(buckets: &Buckets) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..buckets.buckets.len());
+    order.sort_by_key(|&index| (index as u64 + 1).wrapping_mul(GOLDEN_RATIO));
+    order
 }

@@ -7,9 +7,11 @@ use super::{
     buckets::{Buckets, Partition},
     cache::CacheShape,
     demand::{Capacity, Demand, MIN_ROWS},
+    division::{Division, Help},
     machine::Machine,
     outcome::Plan,
     settings::{Mode, Settings},
+    work::Work,
 };
 use crate::{
     backend::tables::PAGE_TOKENS,
@@ -29,12 +31,21 @@ pub struct Planner {
     pub cache: Arc<CacheShape>,
     pub settings: Settings,
     pub machine: Machine,
+    pub help: Option<Help>,
 }
 
 impl Planner {
     pub fn new(program: Program, weights: Weights, settings: Settings, machine: Machine) -> Self {
         let cache = Arc::new(CacheShape::of(&program, settings.cache_type));
-        Self { program: Arc::new(program), weights: Arc::new(weights), cache, settings, machine }
+        Self { program: Arc::new(program), weights: Arc::new(weights), cache, settings, machine, help: None }
+    }
+
+    pub fn division(&self, plan: &Plan) -> Division {
+        Division {
+            work: Work::of(&self.program, &self.cache, plan, !self.settings.no_prefetch),
+            help: self.help.clone().filter(|_| plan.is_helped),
+            settings: self.settings.clone(),
+        }
     }
 
     pub fn with_vram(&self, vram_bytes: u64) -> Self {
@@ -141,7 +152,10 @@ impl Planner {
             (limit > smallest).then(|| (limit / 2).max(smallest))
         });
         let (larger, smaller): (Vec<_>, Vec<_>) = limits.partition(|&limit| limit > best);
-        smaller.into_iter().chain(larger.into_iter().rev()).map(|limit| Partition::new(&self.weights, limit))
+        smaller.into_iter().chain(larger.into_iter().rev()).map(|limit| match self.help {
+            Some(_) => Partition::by_stage(&self.program, &self.weights, limit),
+            None => Partition::new(&self.weights, limit),
+        })
     }
 
     fn capacity(&self, demand: &Demand, rows: u32, chunk_rows: u32) -> Capacity {
@@ -162,8 +176,18 @@ impl Planner {
         partition: &'a Partition,
         capacity: Capacity,
     ) -> Allotment<'a> {
-        let Self { program, weights, cache, settings, machine } = self;
-        Allotment { program, weights, cache, settings, machine, demand, partition, capacity }
+        let Self { program, weights, cache, settings, machine, help } = self;
+        Allotment {
+            program,
+            weights,
+            cache,
+            settings,
+            machine,
+            help: help.as_ref(),
+            demand,
+            partition,
+            capacity,
+        }
     }
 
     /// Of the plans that are wanted, that with the fewest passes and, among those, the largest chunks.

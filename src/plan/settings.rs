@@ -37,6 +37,8 @@ pub struct Settings {
     pub layers_per_batch: Option<u32>,
     pub no_prefetch: bool,
     pub read_limit: Option<u64>,
+    pub link_limit: Option<u64>,
+    pub cpu_share: Option<f64>,
     pub upload: Option<Upload>,
     pub cache_type: CacheType,
     pub page_cache: PageCache,

@@ -1,100 +1,21 @@
 //! Properties of the planner, over seeded models and budgets and at the shapes of real models.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
-use safetensors::Dtype;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{CacheShape, Demand, Machine, Mode, Plan, Planner, Settings, Tier};
+use super::{
+    CacheShape, Demand, Help, Load, Mode, Plan, Planner, Settings, Sheet, Tier,
+    imagined::{llama_70b, planner, qwen_27b, qwen_30b_a3b},
+};
 use crate::{
-    backend::{Buffer, tables::CacheType},
-    checkpoint::{Config, Source, Span, Tensor, Tensors},
+    backend::{Buffer, Processor, tables::CacheType},
     error::Error,
-    model::{self, Weights},
-    program::{MatrixId, Program},
+    program::MatrixId,
     quant::Format,
     random::Random,
     size::{GIB, KIB, MIB},
 };
-
-/// The program's tensors, in a file that does not exist. The head stays BF16.
-fn imagine(program: &Program, format: Format) -> Tensors {
-    let source = Arc::new(Source::File { path: "nowhere".into(), bytes: u64::MAX, modified: None });
-    let mut tensors = Vec::new();
-    let mut add = |name: String, dtype: Dtype, shape: &[u64]| {
-        let bytes = shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8;
-        let span = Span { source: source.clone(), offset: 0, bytes };
-        tensors.push(Tensor { block: None, name, dtype, shape: shape.into(), span });
-    };
-    let (head, linears) = program.matrices.split_last().unwrap();
-    let plain = program.vectors.iter().map(|vector| &vector.0).chain([head, &program.embedding]);
-    for (weight, format) in
-        plain.map(|w| (w, Format::Bf16)).chain(linears.iter().chain(&program.experts).map(|w| (w, format)))
-    {
-        let name = &weight.name;
-        let shape = Vec::from_iter(weight.stored_shape.iter().map(|&n| u64::from(n)));
-        let count: u64 = shape.iter().product();
-        match format {
-            Format::Block(_) => unreachable!("safetensors has no blocks"),
-            Format::F32 => add(name.clone(), Dtype::F32, &shape),
-            Format::F16 | Format::Bf16 => add(name.clone(), Dtype::BF16, &shape),
-            Format::Int8 => {
-                add(name.clone(), Dtype::I8, &shape);
-                add(name.replace(".weight", ".SCB"), Dtype::F32, &shape[..1]);
-            }
-            Format::Fp8 => {
-                add(name.clone(), Dtype::F8_E4M3, &shape);
-                add(
-                    format!("{name}_scale_inv"),
-                    Dtype::BF16,
-                    &[shape[0].div_ceil(128), shape[1].div_ceil(128)],
-                );
-            }
-            Format::Nf4 | Format::Nf4Nested => {
-                let scale = if format == Format::Nf4 { Dtype::F32 } else { Dtype::U8 };
-                add(name.clone(), Dtype::U8, &[count.div_ceil(2), 1]);
-                add(format!("{name}.quant_state.bitsandbytes__nf4"), Dtype::U8, &[1]);
-                add(format!("{name}.quant_map"), Dtype::F32, &[16]);
-                add(format!("{name}.absmax"), scale, &[count.div_ceil(64)]);
-                add(format!("{name}.nested_quant_map"), Dtype::F32, &[256]);
-                add(format!("{name}.nested_absmax"), Dtype::F32, &[count.div_ceil(64 * 256)]);
-            }
-        }
-    }
-    Tensors::imagined(tensors)
-}
-
-fn planner(config: Value, format: Format, vram_bytes: u64) -> Planner {
-    let config = Config::new(Path::new("config.json"), serde_json::from_value(config).unwrap());
-    let program = model::program(&config, &|_| false).unwrap();
-    let weights = Weights::find(&program, &imagine(&program, format)).unwrap();
-    let machine = Machine {
-        vram_bytes,
-        host_bytes: 64 * GIB,
-        max_binding_bytes: GIB,
-        backend_bytes: 58_112,
-        ..Machine::from_figures(0, None, u64::MAX)
-    };
-    Planner::new(program, weights, Settings::default(), machine)
-}
-
-fn qwen_27b(vram_bytes: u64) -> Planner {
-    let config = json!({
-        "model_type": "qwen3_5_text", "vocab_size": 248_320, "hidden_size": 5120, "intermediate_size": 17_408,
-        "num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256,
-        "linear_num_key_heads": 16, "linear_key_head_dim": 128,
-        "linear_num_value_heads": 48, "linear_value_head_dim": 128,
-    });
-    planner(config, Format::Nf4Nested, vram_bytes)
-}
-
-fn llama_70b(vram_bytes: u64) -> Planner {
-    let config = json!({
-        "model_type": "llama", "vocab_size": 128_256, "hidden_size": 8192, "intermediate_size": 28_672,
-        "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
-    });
-    planner(config, Format::Nf4Nested, vram_bytes)
-}
 
 fn demand(planner: &Planner, rows: u32, tokens: u32) -> Demand {
     Demand { rows, ..Demand::decoding(&planner.cache, tokens) }
@@ -135,6 +56,9 @@ fn seeded(random: &mut Random) -> (Planner, Demand) {
         Arc::new(CacheShape::of(&planner.program, pick(random, &[CacheType::F16, CacheType::Q8])));
     let mut demand = Demand { logit_rows, ..demand(&planner, rows, rows + random.below(500)) };
     demand.units.iter_mut().for_each(|units| *units = units.plus(sequences - 1));
+    let rates = Arc::new(Sheet::find("rx6400").unwrap().rates);
+    planner.help =
+        [Help::Share(0.5), Help::Share(1.0), Help::Auto(rates)].get(random.below(6) as usize).cloned();
     (planner, demand)
 }
 
@@ -198,6 +122,28 @@ fn check_budgets(planner: &Planner, plan: &Plan) {
     }
 }
 
+/// The CPU runs no stage that has anything in VRAM, and the GPU streams none that has.
+fn check_division(planner: &Planner, plan: &Plan) {
+    let processors = planner.division(plan).processors(Load::prompt(plan.capacity.rows));
+    for (index, (stage, processor)) in planner.program.stages_and_head().zip(processors).enumerate() {
+        let tiers = &plan.dense.tiers[plan.dense.buckets.spanning(stage.matrices())];
+        let resident = tiers.iter().filter(|&&tier| tier == Tier::Vram).count();
+        assert!(!plan.is_helped || resident == 0 || resident == tiers.len());
+        if processor == Processor::Helper {
+            assert!(plan.is_helped && resident == 0 && plan.experts.bytes_in(Tier::Vram) == 0);
+            assert!(
+                planner
+                    .cache
+                    .stage_layers
+                    .get(index)
+                    .copied()
+                    .flatten()
+                    .is_none_or(|layer| plan.spilled[layer])
+            );
+        }
+    }
+}
+
 #[test]
 fn every_row_has_one_tier_and_no_plan_passes_a_budget() {
     let mut planned = 0;
@@ -212,6 +158,7 @@ fn every_row_has_one_tier_and_no_plan_passes_a_budget() {
             Ok(plan) => {
                 check_tiles(&planner, &plan);
                 check_budgets(&planner, &plan);
+                check_division(&planner, &plan);
                 planned += 1;
             }
             Err(Error::OutOfMemory(_)) if planner.machine.host_bytes < GIB => {}
@@ -259,12 +206,7 @@ fn real_models_fill_the_card_with_weights_that_are_spread_over_the_pass() {
 
 #[test]
 fn dense_weights_are_placed_before_experts_which_fill_the_rest() {
-    let config = json!({
-        "model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "num_hidden_layers": 48,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
-        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
-    });
-    let mut planner = planner(config, Format::Nf4Nested, 3584 * MIB);
+    let mut planner = qwen_30b_a3b(3584 * MIB);
     planner.settings.ram_bytes = Some(8 * GIB);
     let plan = planner.plan(&demand(&planner, 32, 512), None).unwrap();
     check_budgets(&planner, &plan);

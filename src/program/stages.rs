@@ -89,6 +89,10 @@ impl Program {
         &self.matrices[self.matrices.len() - 1]
     }
 
+    pub fn stages_and_head(&self) -> impl Iterator<Item = &Stage> {
+        self.stages.iter().chain([&self.head])
+    }
+
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
         self.stages.iter().flat_map(|stage| &stage.ops)
     }

@@ -2,24 +2,46 @@
 
 use std::sync::Arc;
 
-use super::{directory::Directory, forward::Forward, ops::Executor, pressure::Pressure};
+use super::{
+    directory::Directory, executors::Executors, forward::Forward, mixture::Mixture, ops::Executor,
+    pressure::Pressure,
+};
 use crate::{
-    backend::{Backend, Buffer, Device, Place, Upload},
+    backend::{Backend, Backends, Buffer, Device, Place, Upload},
     checkpoint::FileReader,
     error::Result,
     kv::{KvCache, KvStore},
-    plan::{Partition, Plan, Planner, Scratch},
+    plan::{Division, Help, Partition, Plan, Planner, Scratch},
     trace::{Counts, Monitor},
     weights::{StreamOptions, Tiers, choose_upload, pinning_pays},
 };
 
+/// What one processor computes in.
+struct Workspace {
+    vectors: Buffer,
+    scratch: Scratch<Buffer>,
+}
+
 /// Everything that a plan asks for, but the cache.
 pub(super) struct Loaded {
     pub plan: Plan,
+    division: Division,
     tiers: Tiers,
-    vectors: Buffer,
-    scratch: Scratch<Buffer>,
+    /// The device's and, if the plan is a helped one, the CPU's.
+    workspaces: Vec<Workspace>,
     directory: Option<Directory>,
+}
+
+/// A device's back end, and that of a CPU that may help it.
+struct OwnedBackends {
+    main: Box<dyn Backend>,
+    helper: Option<Box<dyn Backend>>,
+}
+
+impl OwnedBackends {
+    fn both(&mut self) -> Backends<'_> {
+        Backends { main: &mut *self.main, helper: self.helper.as_deref_mut() }
+    }
 }
 
 #[derive(Default)]
@@ -38,7 +60,7 @@ pub struct Runtime {
     pub(super) memory: Memory,
     pub(super) store: KvStore,
     pub(super) pressure: Pressure,
-    backend: Box<dyn Backend>,
+    backends: OwnedBackends,
     files: FileReader,
     /// The user's, or else the probe's once anything has streamed.
     upload: Option<Upload>,
@@ -60,13 +82,29 @@ impl Runtime {
             device: device.clone(),
             memory: Memory::Empty,
             pressure: Pressure::default(),
-            backend: device.clone().backend(monitor)?,
+            backends: OwnedBackends { main: device.clone().backend(monitor)?, helper: None },
             files: FileReader::default(),
         })
     }
 
+    /// For a planner that has help.
+    pub fn with_helper(mut self, cpu: Arc<dyn Device>) -> Result<Self> {
+        self.backends.helper = Some(cpu.backend(self.monitor().clone())?);
+        if let Some(Help::Auto(rates)) = &self.planner.help {
+            self.upload = rates.gpu.as_ref().map(|gpu| gpu.link.upload);
+        }
+        Ok(self)
+    }
+
     pub fn monitor(&self) -> &Monitor {
-        self.backend.monitor()
+        self.backends.main.monitor()
+    }
+
+    pub fn division(&self) -> Option<&Division> {
+        match &self.memory {
+            Memory::Loaded(loaded) => Some(&loaded.division),
+            _ => None,
+        }
     }
 
     /// The totals of the work that has finished.
@@ -110,20 +148,33 @@ impl Runtime {
     }
 
     /// `None` without a plan.
-    pub(super) fn forward(&mut self) -> Result<Option<Forward<'_>>> {
+    pub(super) fn forward<'a>(&'a mut self) -> Result<Option<Forward<'a>>> {
         let Memory::Loaded(loaded) = &mut self.memory else { return Ok(None) };
-        let Loaded { plan, tiers, vectors, scratch, directory } = &mut **loaded;
-        self.store.relocate(&mut *self.backend, &self.kv.compact(&plan.units))?;
-        let executor = Executor {
-            backend: &mut *self.backend,
-            tiers,
-            directory: directory.as_mut(),
+        let Loaded { plan, division, tiers, workspaces, directory } = &mut **loaded;
+        self.store.relocate(&mut self.backends.both(), &self.kv.compact(&plan.units))?;
+        let Backends { main, helper } = self.backends.both();
+        let executor = |backend, streamers, Workspace { vectors, scratch }: &'a Workspace| Executor {
+            backend,
+            streamers,
             planner: &self.planner,
             plan,
             scratch,
             vectors,
         };
-        Ok(Some(Forward { executor, store: &self.store, files: &mut self.files, kv: &mut self.kv }))
+        let executors = Executors {
+            main: executor(main, &mut tiers.main, &workspaces[0]),
+            helper: helper
+                .zip(tiers.helper.as_mut())
+                .map(|(cpu, streamers)| executor(cpu, streamers, &workspaces[1])),
+        };
+        Ok(Some(Forward {
+            executors,
+            mixture: Mixture { cache: &mut tiers.expert_cache, directory: directory.as_mut(), division },
+            store: &self.store,
+            files: &mut self.files,
+            processors: Vec::new(),
+            kv: &mut self.kv,
+        }))
     }
 
     /// Takes on a plan that has room for all that the cache holds.
@@ -134,21 +185,27 @@ impl Runtime {
 
     /// Frees before it allocates, so that the change stays within the budget too.
     pub(super) fn adopt(&mut self, plan: Plan) -> Result<()> {
-        self.backend.release_buffers()?;
+        self.backends.main.release_buffers()?;
         let host_cache_bytes = self.plan().map_or(0, |plan| plan.host_cache_bytes);
         let (tiers, vectors) = match std::mem::take(&mut self.memory) {
-            Memory::Empty => (None, None),
-            Memory::Unplanned(tiers) => (Some(*tiers), None),
-            Memory::Loaded(loaded) => (Some(loaded.tiers), Some(loaded.vectors)),
+            Memory::Empty => (None, Vec::new()),
+            Memory::Unplanned(tiers) => (Some(*tiers), Vec::new()),
+            Memory::Loaded(loaded) => (
+                Some(loaded.tiers),
+                loaded.workspaces.into_iter().map(|workspace| workspace.vectors).collect(),
+            ),
         };
         let mut tiers = match tiers.filter(|tiers| tiers.partition().is(&plan.partition())) {
             Some(tiers) => tiers,
-            None => Tiers::new(&*self.backend, &plan, self.planner.settings.read_limit)?,
+            None => Tiers::new(&*self.backends.main, &plan, &self.planner.settings)?,
         };
-        let freed = self.free_for(&plan, &mut tiers, plan.host_cache_bytes > host_cache_bytes);
+        let freed =
+            self.free_for(&plan, &mut tiers, !plan.is_helped && plan.host_cache_bytes > host_cache_bytes);
         match freed.and_then(|()| self.allocate_for(&plan, &mut tiers, vectors)) {
-            Ok((vectors, scratch, directory)) => {
-                self.memory = Memory::Loaded(Box::new(Loaded { plan, tiers, vectors, scratch, directory }));
+            Ok((workspaces, directory)) => {
+                let division = self.planner.division(&plan);
+                self.memory =
+                    Memory::Loaded(Box::new(Loaded { plan, division, tiers, workspaces, directory }));
                 Ok(())
             }
             Err(error) => {
@@ -159,57 +216,74 @@ impl Runtime {
     }
 
     fn free_for(&mut self, plan: &Plan, tiers: &mut Tiers, spills_more: bool) -> Result<()> {
-        let backend = &mut *self.backend;
-        tiers.shrink_to(backend, plan)?;
+        let backends = &mut self.backends.both();
+        tiers.shrink_to(backends.main, plan)?;
         if spills_more {
-            tiers.unpin(backend)?;
+            tiers.unpin(backends.main)?;
         }
-        self.store.relocate(backend, &self.kv.compact(&plan.units))?;
-        self.store.shrink_to(backend, plan, &self.kv.ends())?;
-        backend.release_buffers()?;
-        backend.resize_transfers(plan.transfer_bytes)
+        self.store.relocate(backends, &self.kv.compact(&plan.units))?;
+        self.store.shrink_to(backends, plan, &self.kv.ends())?;
+        backends.main.release_buffers()?;
+        backends.main.resize_transfers(plan.transfer_bytes)
     }
 
+    /// `vectors` are those that the processors have already.
     fn allocate_for(
         &mut self,
         plan: &Plan,
         tiers: &mut Tiers,
-        vectors: Option<Buffer>,
-    ) -> Result<(Buffer, Scratch<Buffer>, Option<Directory>)> {
-        let backend = &mut *self.backend;
-        let Planner { program, weights, cache, settings, machine } = &self.planner;
+        vectors: Vec<Buffer>,
+    ) -> Result<(Vec<Workspace>, Option<Directory>)> {
+        let backends = &mut self.backends.both();
+        let Planner { program, weights, cache, settings, machine, .. } = &self.planner;
         if let (None, Some(layout)) = (self.upload, plan.streamed_layout()) {
             // The probe works in the memory of the scratch and the transit buffers.
-            tiers.free_transit(backend)?;
-            self.upload = Some(choose_upload(&*self.device, backend, layout)?);
+            tiers.free_transit(backends.main)?;
+            self.upload = Some(choose_upload(&*self.device, backends.main, layout)?);
         }
-        let vectors = match vectors {
-            Some(vectors) => vectors,
-            None => {
-                let vectors = backend.allocate("norms and biases", weights.vector_bytes(), Place::Device)?;
-                backend.write(&vectors, 0, bytemuck::cast_slice(&weights.read_vectors(&mut self.files)?))?;
-                vectors
-            }
-        };
-        let scratch = Scratch::sizes(program, cache, plan.capacity)
-            .allocate(|bytes| backend.allocate("activations", bytes, Place::Device))?;
-        let directory =
-            (plan.directory_bytes > 0).then(|| Directory::new(backend, plan.directory_bytes)).transpose()?;
-        self.store.grow_to(backend, plan, &self.kv.ends())?;
+        let mut had_vectors = vectors.into_iter();
+        let mut workspaces = Vec::new();
+        for processor in backends.processors().take(1 + usize::from(plan.is_helped)) {
+            let backend = backends.of(processor);
+            let vectors = match had_vectors.next() {
+                Some(vectors) => vectors,
+                None => {
+                    let vectors =
+                        backend.allocate("norms and biases", weights.vector_bytes(), Place::Device)?;
+                    backend.write(
+                        &vectors,
+                        0,
+                        bytemuck::cast_slice(&weights.read_vectors(&mut self.files)?),
+                    )?;
+                    vectors
+                }
+            };
+            let scratch = Scratch::sizes(program, cache, plan.capacity)
+                .allocate(|bytes| backend.allocate("activations", bytes, Place::Device))?;
+            workspaces.push(Workspace { vectors, scratch });
+        }
+        let directory = (plan.directory_bytes > 0)
+            .then(|| Directory::new(backends.main, plan.directory_bytes))
+            .transpose()?;
+        self.store.grow_to(backends, plan, &self.kv.ends())?;
 
         let (fill_caching, disk_caching) = settings.page_cache.caching(plan.layouts(), plan.spare_host_bytes);
         let upload = self.upload.unwrap_or_else(|| self.device.uploads()[0]);
         let options = StreamOptions {
             upload,
             may_fall_back: settings.upload.is_none(),
-            pins_tier: upload == Upload::Imported && pinning_pays(&*self.device, backend, &plan.dense)?,
+            // The cap on the link works through the readers.
+            pins_tier: upload == Upload::Imported
+                && settings.link_limit.is_none()
+                && pinning_pays(&*self.device, backends.main, &plan.dense)?,
             least_transit_bytes: 0,
             prefetch: !settings.no_prefetch,
             fill_caching,
             disk_caching,
+            is_helper: false,
         };
-        tiers.grow(backend, options, machine.max_binding_bytes)?;
-        Ok((vectors, scratch, directory))
+        tiers.grow(backends, plan, options, machine.max_binding_bytes)?;
+        Ok((workspaces, directory))
     }
 
     /// A runtime for another program, for which this one makes so much room inside its budget. It must be
@@ -234,9 +308,9 @@ impl Runtime {
 
     /// The cache waits on the host, and the weights are read again.
     fn unload(&mut self) -> Result<()> {
-        self.backend.release_buffers()?;
+        self.backends.main.release_buffers()?;
         self.memory = Memory::Empty;
-        self.store.move_to_host(&mut *self.backend, &self.kv.ends())?;
-        self.backend.resize_transfers(0)
+        self.store.move_to_host(&mut self.backends.both(), &self.kv.ends())?;
+        self.backends.main.resize_transfers(0)
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     plan::Buckets,
     program::Routed,
     quant::TileHeader,
-    weights::ExpertCache,
+    weights::{ExpertCache, Order, Streamer},
 };
 
 const TILE_WORDS: usize = size_of::<ExpertTile>() / 4;
@@ -40,6 +40,7 @@ impl Directory {
         &mut self,
         backend: &mut dyn Backend,
         cache: &mut ExpertCache,
+        streamer: &mut Streamer,
         buckets: &Buckets,
         routed: &Routed,
     ) -> Result<()> {
@@ -64,14 +65,14 @@ impl Directory {
         });
         let mut entries = vec![ExpertTile::default(); Routed::MATRICES * part_tiles];
         let mut is_uniform = true;
-        cache.want(
-            backend,
-            buckets.spanning(experts.clone().flat_map(|expert| routed.matrices(expert))).collect(),
-        )?;
+        let wanted =
+            Vec::from_iter(buckets.spanning(experts.clone().flat_map(|expert| routed.matrices(expert))));
+        cache.note_use(streamer, backend, &wanted)?;
+        streamer.expect(backend, Order::once(wanted))?;
         for expert in experts {
             for (part, matrix) in routed.matrices(expert).into_iter().enumerate() {
                 let mut place = part * part_tiles + expert * tiles_each;
-                cache.streamer.visit(backend, matrix, false, |_, tile| {
+                streamer.visit(backend, matrix, false, |_, tile| {
                     is_uniform &= tile.layout.format == parts[part].format;
                     entries[place] = describe(tile, &mut parts[part]);
                     place += 1;

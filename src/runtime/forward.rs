@@ -4,37 +4,45 @@ use std::time::Instant;
 
 use super::{
     batch::Batch,
+    executors::Executors,
+    mixture::Mixture,
     ops::{Executor, StageCache},
     run::{Output, Run},
 };
 use crate::{
-    backend::tables::{Chain, ChainTable},
+    backend::{
+        Processor,
+        tables::{Chain, ChainTable},
+    },
     checkpoint::FileReader,
     error::Result,
-    kv::{KvCache, KvStore, SequenceId},
-    plan::{Capacity, Plan},
+    kv::{KvCache, KvStore, SequenceId, UnitCopy},
+    plan::{Capacity, Load, Plan},
     trace::{Activity, Monitor},
 };
 
 /// A runtime whose memory is reserved. Drafts last only as long as this does.
 pub struct Forward<'a> {
-    pub(super) executor: Executor<'a>,
+    pub(super) executors: Executors<'a>,
+    pub(super) mixture: Mixture<'a>,
     pub(super) store: &'a KvStore,
     pub(super) files: &'a mut FileReader,
+    /// Who ran each stage in the latest pass, and so has its drafts' inputs. The head is the last.
+    pub(super) processors: Vec<Processor>,
     pub kv: &'a mut KvCache,
 }
 
 impl Forward<'_> {
     pub fn capacity(&self) -> Capacity {
-        self.executor.plan.capacity
+        self.plan().capacity
     }
 
     pub fn plan(&self) -> &Plan {
-        self.executor.plan
+        self.executors.main.plan
     }
 
     pub fn monitor(&self) -> &Monitor {
-        self.executor.backend.monitor()
+        self.executors.main.backend.monitor()
     }
 
     /// Runs rows within the capacity, and gives each run what it asked for. `progress` hears what share
@@ -50,56 +58,120 @@ impl Forward<'_> {
 
     fn ordered_pass(&mut self, runs: &[Run], progress: &mut dyn FnMut(f32)) -> Result<Vec<Output>> {
         let start = Instant::now();
-        let Executor { planner, plan, scratch, .. } = self.executor;
+        let Executor { planner, plan, .. } = self.executors.main;
         let program = &*planner.program;
-        self.store.copy(self.executor.backend, &self.kv.take_copies(), &scratch.partials);
+        let selected = logit_rows(runs);
+        self.processors = self.mixture.division.processors(self.load(runs, selected.len()));
+        let copies = self.kv.take_copies();
+        self.copy_in_cache(&copies);
         self.write_inputs(runs)?;
         let batch = Batch::describe(program, self.kv, runs, plan.capacity.chunk_rows);
-        self.executor.backend.write(&scratch.tables, 0, bytemuck::cast_slice(&batch.tables))?;
+        self.write_tables(&batch.tables)?;
 
-        self.executor.tiers.begin_pass(self.executor.backend)?;
+        self.executors.each().try_for_each(|executor| executor.streamers.begin_pass(executor.backend))?;
+        self.executors.divide_stages(&self.processors)?;
+        self.mixture.cache.begin_pass(&self.executors.main.streamers.experts);
         let steps = (program.stages.len() * batch.chunks.len() + 1) as f32;
-        for (index, stage) in program.stages.iter().enumerate() {
-            if let Some(holds) = &plan.holds {
-                self.executor.tiers.dense.hold(self.executor.backend, holds[index].clone())?;
-            }
-            let cache = self.fetch_cache(index, &batch.read_units);
-            for (done, chunk) in batch.chunks.iter().enumerate() {
-                stage.ops.iter().try_for_each(|op| self.executor.run(op, chunk, &cache))?;
-                progress((index * batch.chunks.len() + done + 1) as f32 / steps);
-            }
-            stage.routed.iter().try_for_each(|routed| self.executor.route(routed, &batch.chunks))?;
-            self.write_cache_back(index, &batch.changed_units);
+        let mut done = 0;
+        for stage in 0..program.stages.len() {
+            self.run_stage(stage, &batch, &mut || {
+                done += 1;
+                progress(done as f32 / steps);
+            })?;
         }
-        let selected = logit_rows(runs);
+        let head = program.stages.len();
         if !selected.is_empty() {
-            self.executor.head(&selected)?;
+            self.take_over(head, &batch)?;
+            self.executors.of(self.processors[head]).head(&selected)?;
         }
-        self.executor.tiers.end_pass(self.executor.backend)?;
+        self.executors.each().try_for_each(|executor| executor.streamers.end_pass(executor.backend))?;
 
-        let outputs = self.executor.read_outputs(runs, self.files)?;
+        let last = self.processors[head - usize::from(selected.is_empty())];
+        let outputs = self.executors.of(last).read_outputs(runs, self.files)?;
         runs.iter().for_each(|run| self.kv.slide_windows(run.sequence));
         let activity = if program.pixels.is_some() { Activity::TowerPass } else { Activity::Pass };
         self.monitor().trace.record(activity, start, start.elapsed());
         Ok(outputs)
     }
 
-    /// `units` are by pool.
-    fn fetch_cache(&mut self, stage: usize, units: &[Vec<u32>]) -> StageCache {
-        let Some(layer) = self.kv.shape.stage_layers[stage] else { return StageCache::default() };
-        let pool = self.kv.shape.layers[layer];
-        StageCache { stage, pool, segments: self.store.fetch(self.executor.backend, layer, &units[pool]) }
+    fn load(&self, runs: &[Run], logit_rows: usize) -> Load {
+        let rows: usize = runs.iter().map(|run| run.tokens.len()).sum();
+        let cached: usize = runs.iter().map(|run| self.kv.get(run.sequence).length as usize).sum();
+        Load {
+            rows: rows as u32,
+            logit_rows: logit_rows as u32,
+            sequences: runs.len() as u32,
+            // In steps, since each change of the division costs what was prefetched.
+            context: ((cached + rows) / runs.len().max(1)).next_multiple_of(256) as u32,
+        }
     }
 
-    fn write_cache_back(&mut self, stage: usize, units: &[Vec<u32>]) {
-        if let Some(layer) = self.kv.shape.stage_layers[stage] {
-            self.store.write_back(self.executor.backend, layer, &units[self.kv.shape.layers[layer]]);
+    /// Brings the rows to the processor of a stage.
+    fn take_over(&mut self, stage: usize, batch: &Batch) -> Result<()> {
+        match [stage.saturating_sub(1), stage].map(|stage| self.processors[stage]) {
+            [from, to] if from != to => self.executors.hand_over([from, to], &batch.chunks),
+            _ => Ok(()),
         }
+    }
+
+    fn run_stage(&mut self, index: usize, batch: &Batch, end_chunk: &mut dyn FnMut()) -> Result<()> {
+        let Executor { planner, plan, .. } = self.executors.main;
+        let processor = self.processors[index];
+        self.take_over(index, batch)?;
+        if let Some(holds) = &plan.holds {
+            let executor = self.executors.of(processor);
+            executor.streamers.dense.hold(executor.backend, holds[index].clone())?;
+        }
+        let cache = self.fetch_cache(index, &batch.read_units)?;
+        let upcoming =
+            (processor == Processor::Helper).then(|| self.executors.next_streamed(&self.processors, index));
+        for chunk in &batch.chunks {
+            for op in &planner.program.stages[index].ops {
+                if let Some(buckets) = &upcoming {
+                    let gpu = &mut self.executors.main;
+                    gpu.streamers.dense.bring_early(gpu.backend, buckets.clone())?;
+                }
+                self.executors.of(processor).run(op, chunk, &cache)?;
+            }
+            end_chunk();
+        }
+        self.mixture.route(&mut self.executors, processor, index, &batch.chunks)?;
+        self.write_cache_back(index, &batch.changed_units)
+    }
+
+    fn write_tables(&mut self, tables: &[u32]) -> Result<()> {
+        let tables = bytemuck::cast_slice(tables);
+        self.executors
+            .each()
+            .try_for_each(|executor| executor.backend.write(&executor.scratch.tables, 0, tables))
+    }
+
+    fn copy_in_cache(&mut self, copies: &[UnitCopy]) {
+        for processor in self.executors.backends().processors() {
+            let bounce = &self.executors.of(processor).scratch.partials;
+            self.store.copy(&mut self.executors.backends(), processor, copies, bounce);
+        }
+    }
+
+    /// `units` are by pool.
+    fn fetch_cache(&mut self, stage: usize, units: &[Vec<u32>]) -> Result<StageCache> {
+        let Some(layer) = self.kv.shape.stage_layers[stage] else { return Ok(StageCache::default()) };
+        let pool = self.kv.shape.layers[layer];
+        let segments =
+            self.store.fetch(&mut self.executors.backends(), self.processors[stage], layer, &units[pool])?;
+        Ok(StageCache { stage, pool, segments })
+    }
+
+    fn write_cache_back(&mut self, stage: usize, units: &[Vec<u32>]) -> Result<()> {
+        let Some(layer) = self.kv.shape.stage_layers[stage] else { return Ok(()) };
+        let units = &units[self.kv.shape.layers[layer]];
+        self.store.write_back(&mut self.executors.backends(), self.processors[stage], layer, units)
     }
 
     /// Embeddings are looked up on the host.
     fn write_inputs(&mut self, runs: &[Run]) -> Result<()> {
-        let Executor { planner, plan, scratch, .. } = self.executor;
+        let executor = self.executors.of(self.processors[0]);
+        let Executor { planner, plan, scratch, .. } = *executor;
         let program = &*planner.program;
         let rows =
             Vec::from_iter(runs.iter().flat_map(|run| (0..run.tokens.len()).map(move |row| (run, row))));
@@ -119,7 +191,7 @@ impl Forward<'_> {
             for (activation, values) in
                 [program.input].into_iter().chain(program.pixels).zip([inputs, pixels])
             {
-                self.executor.backend.write(
+                executor.backend.write(
                     scratch.activation(activation, Some(chunk)),
                     0,
                     bytemuck::cast_slice(&values),
@@ -137,7 +209,7 @@ impl Forward<'_> {
         }
         let copies =
             Vec::from_iter(paths.iter().flat_map(|(sequence, path)| self.kv.path_copies(*sequence, path)));
-        self.store.copy(self.executor.backend, &copies, &self.executor.scratch.partials);
+        self.copy_in_cache(&copies);
         if self.kv.shape.is_recurrent() {
             self.replay(paths)?;
         }
@@ -145,7 +217,7 @@ impl Forward<'_> {
             self.kv.grow(*sequence, path.len() as u32);
             self.kv.slide_windows(*sequence);
         }
-        self.executor.backend.submit().map(drop)
+        self.executors.main.backend.submit().map(drop)
     }
 
     fn replay(&mut self, paths: &[(SequenceId, Vec<u32>)]) -> Result<()> {
@@ -163,15 +235,13 @@ impl Forward<'_> {
             chain_tables.push(ChainTable::append(&mut tables, &chains));
             states.push(Vec::from_iter(chains.iter().map(|chain| chain.unit)));
         }
-        self.executor.backend.write(&self.executor.scratch.tables, 0, bytemuck::cast_slice(&tables))?;
-        for (index, stage) in self.executor.planner.program.stages.iter().enumerate() {
-            let cache = self.fetch_cache(index, &states);
+        self.write_tables(&tables)?;
+        for (index, stage) in self.executors.main.planner.program.stages.iter().enumerate() {
+            let cache = self.fetch_cache(index, &states)?;
             if !cache.segments.is_empty() {
-                stage
-                    .ops
-                    .iter()
-                    .try_for_each(|op| self.executor.replay(op, &chain_tables[cache.pool], &cache))?;
-                self.write_cache_back(index, &states);
+                let executor = self.executors.of(self.processors[index]);
+                stage.ops.iter().try_for_each(|op| executor.replay(op, &chain_tables[cache.pool], &cache))?;
+                self.write_cache_back(index, &states)?;
             }
         }
         Ok(())

@@ -3,7 +3,9 @@
 mod batch;
 mod core;
 mod directory;
+mod executors;
 mod forward;
+mod mixture;
 mod ops;
 mod outputs;
 mod pressure;

@@ -1,6 +1,8 @@
 //! Binds each operation to its buffers, and has the back end run it.
 
-use super::{batch::Chunk, directory::Directory};
+use std::ops::Range;
+
+use super::batch::Chunk;
 use crate::{
     backend::{
         Backend, Buffer, Kernel,
@@ -13,7 +15,7 @@ use crate::{
     error::Result,
     plan::{Plan, Planner, Scratch},
     program::{ActivationId, Op, RESIDUAL, Steps, VectorId},
-    weights::Tiers,
+    weights::Streamers,
 };
 
 /// A stage, and its part of the cache on the device.
@@ -24,11 +26,10 @@ pub struct StageCache {
     pub segments: Vec<Segment>,
 }
 
-/// All that running an operation takes.
+/// All that running an operation on one processor takes.
 pub struct Executor<'a> {
     pub backend: &'a mut dyn Backend,
-    pub tiers: &'a mut Tiers,
-    pub directory: Option<&'a mut Directory>,
+    pub streamers: &'a mut Streamers,
     pub planner: &'a Planner,
     pub plan: &'a Plan,
     pub scratch: &'a Scratch<Buffer>,
@@ -84,7 +85,7 @@ impl<'a> Executor<'a> {
                 let tokens = rows / (stored.cols / program.width(input));
                 let bias = bias.map(|bias| self.vector(bias));
                 let is_held = self.plan.holds.is_some() && chunk.index.is_some();
-                self.tiers.dense.visit(self.backend, matrix, is_held, |backend, tile| {
+                self.streamers.dense.visit(self.backend, matrix, is_held, |backend, tile| {
                     let plain = Product::plain(tile, buffer(input), tokens, buffer(output), stored.rows);
                     backend.run(Kernel::Product(Product { bias, combine, ..plain }))
                 })
@@ -152,7 +153,13 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn row_bytes(&self, activation: ActivationId, rows: u32) -> u64 {
+    /// The head's are the last.
+    pub fn stage_buckets(&self) -> impl Iterator<Item = Range<usize>> + use<'a> {
+        let buckets = &self.plan.dense.buckets;
+        self.planner.program.stages_and_head().map(|stage| buckets.spanning(stage.matrices()))
+    }
+
+    pub fn row_bytes(&self, activation: ActivationId, rows: u32) -> u64 {
         4 * u64::from(self.planner.program.width(activation)) * u64::from(rows)
     }
 

@@ -68,12 +68,13 @@ impl Runtime {
         Ok(self.forward()?.expect("it has kept its plan or taken on another"))
     }
 
-    /// Whether the open sequences could all decode with their cache on the device and, if all the weights
+    /// Whether the open sequences could all decode with no cache crossing the link and, if all the weights
     /// are there now, with those staying there.
     pub fn has_room_for(&self, sequences: usize, retention: Retention) -> bool {
         let demand = self.demand(&[], PassSize::new(sequences, sequences), retention);
-        let is_ample =
-            |plan: &Plan| plan.host_cache_bytes == 0 && plan.capacity.logit_rows as usize >= sequences;
+        let is_ample = |plan: &Plan| {
+            (plan.is_helped || plan.host_cache_bytes == 0) && plan.capacity.logit_rows as usize >= sequences
+        };
         if self.plan().is_some_and(|plan| is_ample(plan) && self.holds_cache(plan, &demand)) {
             return true;
         }
@@ -137,7 +138,7 @@ impl Runtime {
     fn roomy_plan(&self, wanted: &Demand, bare: &Plan) -> Option<Plan> {
         let spilled_layers = |plan: &Plan| plan.spilled.iter().filter(|&&is_spilled| is_spilled).count();
         let is_harmless = |plan: &Plan| {
-            let may_spill_more = bare.host_cache_bytes > 0 && self.kv.idle_bytes() == 0;
+            let may_spill_more = bare.host_cache_bytes > 0 && (bare.is_helped || self.kv.idle_bytes() == 0);
             let is_spill_fine = may_spill_more || spilled_layers(plan) <= spilled_layers(bare);
             is_spill_fine && !plan.streams_more_than(bare) && plan.partition().is(&bare.partition())
         };

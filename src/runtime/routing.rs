@@ -1,10 +1,10 @@
-//! Runs a stage's experts.
+//! Runs a stage's experts on one processor.
 //!
 //! A few rows over resident experts stay on the device. Otherwise the host reads the rows' choices,
 //! and groups the rows by expert. Either way a row adds its experts in the order of their numbers,
 //! so what is cached changes no sum.
 
-use super::{batch::Chunk, ops::Executor};
+use super::{batch::Chunk, directory::Directory, ops::Executor};
 use crate::{
     backend::{
         Kernel, Read,
@@ -12,15 +12,16 @@ use crate::{
     },
     error::{Error, Result},
     program::{ActivationId, Combine, RESIDUAL, Routed},
+    weights::ExpertCache,
 };
 
 /// One row's visit to one expert.
 #[derive(Clone, Copy)]
-struct Visit {
-    expert: usize,
-    chunk: usize,
-    row: u32,
-    weight: f32,
+pub struct Visit {
+    pub expert: usize,
+    pub chunk: usize,
+    pub row: u32,
+    pub weight: f32,
 }
 
 /// The input, the output and how they meet, for each of an expert's matrices.
@@ -33,7 +34,8 @@ fn steps(routed: &Routed, input: ActivationId) -> [(ActivationId, ActivationId, 
 }
 
 impl Executor<'_> {
-    pub fn route(&mut self, routed: &Routed, chunks: &[Chunk]) -> Result<()> {
+    /// Gives the count of rows.
+    pub fn choose_experts(&mut self, routed: &Routed, chunks: &[Chunk]) -> Result<u32> {
         let mut rows = 0;
         for chunk in chunks {
             self.backend.run(Kernel::Route(Route {
@@ -46,22 +48,27 @@ impl Executor<'_> {
             }))?;
             rows += chunk.rows;
         }
-        let is_sparse = routed.is_sparse(rows);
-        if is_sparse
-            && chunks.len() == 1
-            && routed.chosen <= self.plan.capacity.chunk_rows
-            && self.run_on_device(routed, rows)?
-        {
-            return Ok(());
-        }
-        let visits = self.read_visits(routed, rows)?;
-        self.run_grouped(routed, chunks, &visits, is_sparse)
+        Ok(rows)
     }
 
     /// Says whether it could.
-    fn run_on_device(&mut self, routed: &Routed, rows: u32) -> Result<bool> {
-        let Some(directory) = &mut self.directory else { return Ok(false) };
-        directory.load(self.backend, &mut self.tiers.experts, &self.plan.experts.buckets, routed)?;
+    pub fn run_on_device(
+        &mut self,
+        directory: &mut Directory,
+        cache: &mut ExpertCache,
+        routed: &Routed,
+        rows: u32,
+    ) -> Result<bool> {
+        if routed.chosen > self.plan.capacity.chunk_rows {
+            return Ok(false);
+        }
+        directory.load(
+            self.backend,
+            cache,
+            &mut self.streamers.experts,
+            &self.plan.experts.buckets,
+            routed,
+        )?;
         let Some(parts) = directory.layer(routed) else { return Ok(false) };
         let buffer = |activation| self.scratch.activation(activation, Some(0));
         // The experts' scratch has a chunk's rows.
@@ -104,14 +111,22 @@ impl Executor<'_> {
         Ok(true)
     }
 
-    /// Sorted by expert, then by row.
-    fn read_visits(&mut self, routed: &Routed, rows: u32) -> Result<Vec<Visit>> {
+    /// Sorted by expert, then by row. The same wait fills `inputs` with the rows' own.
+    pub fn read_visits(&mut self, routed: &Routed, rows: u32, inputs: &mut [f32]) -> Result<Vec<Visit>> {
+        let chunk_rows = self.plan.capacity.chunk_rows;
         let mut choices = vec![Choice::default(); (rows * routed.chosen) as usize];
-        self.backend.read(&mut [Read::items(&self.scratch.routes, 0, &mut choices)])?;
+        let chunks = inputs.chunks_mut((chunk_rows * self.planner.program.width(routed.input)) as usize);
+        let reads = chunks
+            .enumerate()
+            .map(|(chunk, rows)| Read::items(self.scratch.activation(routed.input, Some(chunk)), 0, rows));
+        self.backend.read(&mut Vec::from_iter(reads.chain([Read::items(
+            &self.scratch.routes,
+            0,
+            &mut choices,
+        )])))?;
         if !choices.iter().all(|choice| choice.weight.is_finite() && choice.expert < routed.count) {
             return Err(Error::NonFiniteLogits);
         }
-        let chunk_rows = self.plan.capacity.chunk_rows;
         let visit = |(choice, route): (&Choice, u32)| Visit {
             expert: choice.expert as usize,
             chunk: (route / routed.chosen / chunk_rows) as usize,
@@ -123,68 +138,20 @@ impl Executor<'_> {
         Ok(visits)
     }
 
-    /// If the rows are `sparse`, the sums are those that the device would make by itself.
-    fn run_grouped(
-        &mut self,
-        routed: &Routed,
-        chunks: &[Chunk],
-        visits: &[Visit],
-        is_sparse: bool,
-    ) -> Result<()> {
-        let Self { plan, scratch, planner, .. } = *self;
-        let buckets_of =
-            |visit: &Visit| plan.experts.buckets.spanning(routed.matrices(visit.expert).into_iter());
-        let by_expert = || visits.chunk_by(|a, b| a.expert == b.expert);
-        self.tiers
-            .experts
-            .want(self.backend, by_expert().flat_map(|visits| buckets_of(&visits[0])).collect())?;
-        let table = Vec::from_iter(visits.iter().flat_map(|visit| [visit.row, visit.weight.to_bits()]));
-        self.backend.write(&scratch.routes, 0, bytemuck::cast_slice(&table))?;
-
-        let chunk_rows = plan.capacity.chunk_rows as usize;
-        let mut first = 0;
-        for visits in by_expert() {
-            let is_held = visits.len() > chunk_rows;
-            if is_held {
-                self.tiers.experts.streamer.hold(self.backend, buckets_of(&visits[0]))?;
-            }
-            for batch in visits.chunks(chunk_rows) {
-                let Visit { expert, chunk, .. } = batch[0];
-                let is_whole_chunk = batch.len() == chunks[chunk].rows as usize
-                    && batch.iter().all(|visit| visit.chunk == chunk);
-                if !is_whole_chunk {
-                    self.mix(Mix::Gather, [routed.input, routed.gathered], batch, first)?;
-                }
-                let input = if is_whole_chunk { routed.input } else { routed.gathered };
-                for (matrix, (input, output, combine)) in
-                    routed.matrices(expert).into_iter().zip(steps(routed, input))
-                {
-                    let [source, target] =
-                        [input, output].map(|activation| scratch.activation(activation, Some(chunk)));
-                    self.tiers.experts.streamer.visit(self.backend, matrix, is_held, |backend, tile| {
-                        let plain = Product::plain(
-                            tile,
-                            source,
-                            batch.len() as u32,
-                            target,
-                            planner.program.width(output),
-                        );
-                        backend.run(Kernel::Product(Product {
-                            combine,
-                            is_token_by_token: is_sparse,
-                            ..plain
-                        }))
-                    })?;
-                }
-                self.mix(Mix::Scatter, [routed.output, RESIDUAL], batch, first)?;
-                first += batch.len() as u32;
-            }
-        }
-        Ok(())
+    pub fn expert_buckets(&self, routed: &Routed, visits: &[Visit]) -> Vec<usize> {
+        let experts =
+            visits.chunk_by(|a, b| a.expert == b.expert).map(|visits| routed.matrices(visits[0].expert));
+        experts.flat_map(|matrices| self.plan.experts.buckets.spanning(matrices.into_iter())).collect()
     }
 
     /// `batch` starts at the `first` visit in the table.
-    fn mix(&mut self, mix: Mix, [from, to]: [ActivationId; 2], batch: &[Visit], first: u32) -> Result<()> {
+    pub fn mix(
+        &mut self,
+        mix: Mix,
+        [from, to]: [ActivationId; 2],
+        batch: &[Visit],
+        first: u32,
+    ) -> Result<()> {
         let mut done = 0;
         for run in batch.chunk_by(|a, b| a.chunk == b.chunk) {
             self.backend.run(Kernel::MixRows(MixRows {
@@ -199,5 +166,93 @@ impl Executor<'_> {
             done += run.len() as u32;
         }
         Ok(())
+    }
+}
+
+/// One processor's visits, which it runs an expert at a time.
+pub struct Visits<'a> {
+    routed: &'a Routed,
+    chunks: &'a [Chunk],
+    left: &'a [Visit],
+    /// In the table, the first of those.
+    first: u32,
+    /// The sums are then those that the device would make by itself.
+    is_sparse: bool,
+}
+
+impl<'a> Visits<'a> {
+    /// The table holds `later` ones after these.
+    pub fn begin(
+        executor: &mut Executor,
+        routed: &'a Routed,
+        chunks: &'a [Chunk],
+        visits: &'a [Visit],
+        later: &[Visit],
+        is_sparse: bool,
+    ) -> Result<Self> {
+        let table =
+            Vec::from_iter(visits.iter().chain(later).flat_map(|visit| [visit.row, visit.weight.to_bits()]));
+        executor.backend.write(&executor.scratch.routes, 0, bytemuck::cast_slice(&table))?;
+        Ok(Self { routed, chunks, left: visits, first: 0, is_sparse })
+    }
+
+    pub fn finish(mut self, executor: &mut Executor) -> Result<()> {
+        while self.run_next(executor)? {}
+        Ok(())
+    }
+
+    /// Starts the experts whose weights have come, and waits for none.
+    pub fn run_ready(&mut self, executor: &mut Executor) -> Result<()> {
+        while let Some(next) = self.left.get(..1) {
+            executor.streamers.experts.bring_early(executor.backend, 0..0)?;
+            if !executor.streamers.experts.is_ready(executor.expert_buckets(self.routed, next)[0]) {
+                break;
+            }
+            self.run_next(executor)?;
+        }
+        executor.backend.submit().map(drop)
+    }
+
+    /// Says whether there was one.
+    pub fn run_next(&mut self, executor: &mut Executor) -> Result<bool> {
+        let Some(visits) = self.left.chunk_by(|a, b| a.expert == b.expert).next() else { return Ok(false) };
+        self.left = &self.left[visits.len()..];
+        let Executor { plan, scratch, planner, .. } = *executor;
+        let Self { routed, is_sparse, .. } = *self;
+        let matrices = routed.matrices(visits[0].expert);
+        let chunk_rows = plan.capacity.chunk_rows as usize;
+        let is_held = visits.len() > chunk_rows;
+        if is_held {
+            executor
+                .streamers
+                .experts
+                .hold(executor.backend, plan.experts.buckets.spanning(matrices.into_iter()))?;
+        }
+        for batch in visits.chunks(chunk_rows) {
+            let chunk = batch[0].chunk;
+            let is_whole_chunk = batch.len() == self.chunks[chunk].rows as usize
+                && batch.iter().all(|visit| visit.chunk == chunk);
+            if !is_whole_chunk {
+                executor.mix(Mix::Gather, [routed.input, routed.gathered], batch, self.first)?;
+            }
+            let input = if is_whole_chunk { routed.input } else { routed.gathered };
+            for (matrix, (input, output, combine)) in matrices.into_iter().zip(steps(routed, input)) {
+                let [source, target] =
+                    [input, output].map(|activation| scratch.activation(activation, Some(chunk)));
+                executor.streamers.experts.visit(executor.backend, matrix, is_held, |backend, tile| {
+                    let plain = Product::plain(
+                        tile,
+                        source,
+                        batch.len() as u32,
+                        target,
+                        planner.program.width(output),
+                    );
+                    backend.run(Kernel::Product(Product { combine, is_token_by_token: is_sparse, ..plain }))
+                })?;
+            }
+            executor.mix(Mix::Scatter, [routed.output, RESIDUAL], batch, self.first)?;
+            self.first += batch.len() as u32;
+        }
+        Ok(true)
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     draft::{Cost, Drafter, Query, Tree, keep_best_nodes},
     error::Result,
     kv::Growth,
-    plan::Capacity,
+    plan::{Capacity, Load},
     runtime::{Detail, Forward, Logits, Output, PassSize, Run},
 };
 
@@ -143,7 +143,14 @@ impl Scheduler {
             Query { id: job.id, history: &job.tokens, sampler: &job.answer.sampler, depth }
         }));
         shares.trees = match &mut self.speculation {
-            Some(speculation) => speculation.propose(&queries)?,
+            Some(speculation) => {
+                let context = queries.first().map_or(0, |query| query.history.len() as u32);
+                let division = self.runtime.division();
+                speculation
+                    .policy
+                    .predict_with(|rows| division?.predicted_seconds(Load::decoding(rows, context)));
+                speculation.propose(&queries)?
+            }
             None => queries.iter().map(|_| Tree::default()).collect(),
         };
         Ok(shares)

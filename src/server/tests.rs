@@ -9,7 +9,7 @@ use crate::{engine::Options, size::MIB};
 
 #[test]
 fn health_and_requests_fail_once_the_device_is_lost() {
-    let options = Options::default();
+    let options = Options { device: Some("0".into()), ..Options::default() };
     let engine =
         Engine::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/fixtures/llama-f16"), &options)
             .unwrap();

@@ -4,17 +4,14 @@
 //! places just before one of them is read, so a trade allocates nothing and reads nothing extra,
 //! unless it lifts a bucket out of RAM.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{
-    readers::Readers,
-    residence::Residence,
-    streamer::{Order, Streamer},
-};
+use super::{residence::Residence, streamer::Streamer};
 use crate::{
     backend::{Backend, Buffer, Place},
     error::Result,
     plan::{Layout, Tier},
+    random::GOLDEN_RATIO,
     size::MIB,
 };
 
@@ -42,17 +39,16 @@ impl Class {
         planned.count() as isize - placed.count() as isize
     }
 
-    /// Those in a tier, the most used first.
+    /// Those in a tier, the most used first. Equals are spread over the layers, so that each has some hits.
     fn ranked(&self, tier: Tier, residences: &[Residence], uses: &[u32]) -> Vec<usize> {
         let mut buckets =
             Vec::from_iter(self.members.iter().copied().filter(|&bucket| residences[bucket].tier() == tier));
-        buckets.sort_by_key(|&bucket| Reverse(uses[bucket]));
+        buckets.sort_by_key(|&bucket| (Reverse(uses[bucket]), (bucket as u64).wrapping_mul(GOLDEN_RATIO)));
         buckets
     }
 }
 
 pub struct ExpertCache {
-    pub streamer: Streamer,
     classes: BTreeMap<u64, Class>,
     /// By bucket, the recent passes that used it.
     uses: Vec<u32>,
@@ -60,18 +56,17 @@ pub struct ExpertCache {
 }
 
 impl ExpertCache {
-    pub(super) fn new(readers: Arc<Readers>, layout: Layout) -> Self {
+    pub(super) fn new(layout: &Layout) -> Self {
         let mut classes = BTreeMap::<_, Class>::new();
         for (index, bucket) in layout.buckets.buckets.iter().enumerate() {
             classes.entry(bucket.bytes).or_default().members.push(index);
         }
         let uses = vec![0; layout.tiers.len()];
-        Self { streamer: Streamer::new(readers, layout, Order::Only(Vec::new())), classes, uses, passes: 0 }
+        Self { classes, uses, passes: 0 }
     }
 
     /// Frees the places that the layout has too few of.
-    pub(super) fn shrink(&mut self) {
-        let streamer = &mut self.streamer;
+    pub(super) fn shrink(&mut self, streamer: &mut Streamer) {
         for class in self.classes.values_mut() {
             while class.lack(Tier::Vram, streamer) < 0
                 && let Some(slab) = class.slabs.pop()
@@ -94,13 +89,19 @@ impl ExpertCache {
 
     /// Makes the places that the layout has more of. They go to buckets that have none, so that
     /// nothing that was read is lost.
-    pub(super) fn grow(&mut self, backend: &dyn Backend, max_binding_bytes: u64) -> Result<()> {
-        let streamer = &mut self.streamer;
+    pub(super) fn grow(
+        &mut self,
+        streamer: &mut Streamer,
+        backend: &dyn Backend,
+        max_binding_bytes: u64,
+    ) -> Result<()> {
         let slab_bytes =
             if streamer.layout.streams() { SLAB_BYTES } else { RESIDENT_SLAB_BYTES }.min(max_binding_bytes);
         for (&bytes, class) in &mut self.classes {
             let [vram, ram] = [Tier::Vram, Tier::Ram].map(|tier| class.lack(tier, streamer) as usize);
-            let unplaced = class.ranked(Tier::Disk, &streamer.residences, &self.uses);
+            let mut unplaced = class.ranked(Tier::Disk, &streamer.residences, &self.uses);
+            // A layer's experts then span few slabs.
+            unplaced[..vram].sort_unstable();
             for buckets in unplaced[..vram].chunks((slab_bytes / bytes).max(1) as usize) {
                 let slab = backend.allocate("weights", bytes * buckets.len() as u64, Place::Device)?;
                 for (&bucket, place) in buckets.iter().zip(0..) {
@@ -115,12 +116,11 @@ impl ExpertCache {
         Ok(())
     }
 
-    pub(super) fn begin_pass(&mut self) {
+    pub fn begin_pass(&mut self, streamer: &Streamer) {
         self.passes = (self.passes + 1) % HALF_LIFE;
         if self.passes == 0 {
             self.uses.iter_mut().for_each(|uses| *uses /= 2);
         }
-        let streamer = &self.streamer;
         for class in self.classes.values_mut() {
             class.coldest = match streamer.layout.streams() {
                 true => {
@@ -131,28 +131,32 @@ impl ExpertCache {
         }
     }
 
-    /// Starts on the buckets that will be held next, in this ascending order. Each counts as used, and
-    /// moves to a better tier if it has earned that.
-    pub fn want(&mut self, backend: &mut dyn Backend, wanted: Vec<usize>) -> Result<()> {
-        self.streamer.pause(backend)?;
-        for &bucket in &wanted {
+    /// Counts these ascending buckets as used, and moves each to a better tier if it has earned that.
+    pub fn note_use(
+        &mut self,
+        streamer: &mut Streamer,
+        backend: &mut dyn Backend,
+        wanted: &[usize],
+    ) -> Result<()> {
+        streamer.pause(backend)?;
+        for &bucket in wanted {
             self.uses[bucket] += 1;
-            self.promote(bucket, &wanted);
+            self.promote(streamer, bucket, wanted);
         }
         backend.monitor().trace.count(|counts| {
-            for &bucket in &wanted {
-                let bytes = self.streamer.layout.buckets.buckets[bucket].stored_bytes;
-                let source = self.streamer.residences[bucket].source();
+            for &bucket in wanted {
+                let bytes = streamer.layout.buckets.buckets[bucket].stored_bytes;
+                let source = streamer.residences[bucket].source();
                 counts.expert_bytes += bytes;
                 counts.expert_vram_bytes += if source == Tier::Vram { bytes } else { 0 };
                 counts.expert_ram_bytes += if source == Tier::Ram { bytes } else { 0 };
             }
         });
-        self.streamer.expect(backend, wanted)
+        Ok(())
     }
 
-    fn promote(&mut self, bucket: usize, wanted: &[usize]) {
-        let Streamer { residences, layout, .. } = &mut self.streamer;
+    fn promote(&mut self, streamer: &mut Streamer, bucket: usize, wanted: &[usize]) {
+        let Streamer { residences, layout, .. } = streamer;
         let Some(class) = self.classes.get_mut(&layout.buckets.buckets[bucket].bytes) else { return };
         for (coldest, tier) in class.coldest.iter_mut().zip([Tier::Vram, Tier::Ram]) {
             if residences[bucket].tier() == tier {

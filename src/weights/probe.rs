@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// What was measured under these conditions before, or else what `measure` finds now.
-fn measure_once<T: Copy + Serialize + DeserializeOwned>(
+pub fn measure_once<T: Clone + Serialize + DeserializeOwned>(
     device: &dyn Device,
     subject: &str,
     conditions: String,
@@ -24,12 +24,12 @@ fn measure_once<T: Copy + Serialize + DeserializeOwned>(
 ) -> Result<T> {
     let file = device.remembered(subject);
     let mut known: BTreeMap<String, T> = file.as_ref().and_then(|file| file.read()).unwrap_or_default();
-    if let Some(&result) = known.get(&conditions) {
-        return Ok(result);
+    if let Some(result) = known.get(&conditions) {
+        return Ok(result.clone());
     }
     tracing::debug!("measuring {subject}: {conditions}");
     let result = measure()?;
-    known.insert(conditions, result);
+    known.insert(conditions, result.clone());
     if let Some(Err(error)) = file.map(|file| file.write(&known)) {
         tracing::debug!("it will be measured again: {error}");
     }

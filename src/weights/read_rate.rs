@@ -17,7 +17,7 @@ pub fn read_rate(
     duration: Duration,
 ) -> Result<f64> {
     let trace = Arc::<Trace>::default();
-    let readers = Readers::start(None, &trace)?;
+    let readers = Readers::start(None, None, &trace)?;
     let mut targets = VecDeque::new();
     for _ in 0..3 {
         let window = HostBlock::new(buckets.largest_bytes())?.window();
@@ -30,9 +30,7 @@ pub fn read_rate(
         }
         targets.push_back((window, None));
     }
-    let finish = |pending: Option<Arc<PendingRead>>| {
-        pending.and_then(|pending| pending.wait(Duration::MAX)).unwrap_or(Ok(()))
-    };
+    let finish = |pending: Option<Arc<PendingRead>>| pending.map_or(Ok(()), |pending| pending.finish());
     let start = Instant::now();
     for bucket in which.take_while(|_| start.elapsed() < duration) {
         let (target, pending) = targets.pop_front().expect("each one goes back");

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::throttle::Throttle;
 use crate::{
     backend::Window,
     checkpoint::{Caching, FileReader},
@@ -47,12 +48,21 @@ pub struct PendingRead {
 }
 
 impl PendingRead {
-    /// The outcome, once no reader has the bucket's memory any more.
-    pub fn wait(&self, timeout: Duration) -> Option<Result<()>> {
-        let waited =
-            self.changed.wait_timeout_while(lock(&self.progress), timeout, |progress| progress.jobs_left > 0);
-        let mut progress = waited.unwrap_or_else(PoisonError::into_inner).0;
-        (progress.jobs_left == 0).then(|| progress.error.take().map_or(Ok(()), Err))
+    /// Until no reader has the bucket's memory any more, or the time is up.
+    pub fn wait(&self, timeout: Duration) {
+        drop(
+            self.changed.wait_timeout_while(lock(&self.progress), timeout, |progress| progress.jobs_left > 0),
+        );
+    }
+
+    /// Waits for the outcome.
+    pub fn finish(&self) -> Result<()> {
+        self.wait(Duration::MAX);
+        lock(&self.progress).error.take().map_or(Ok(()), Err)
+    }
+
+    pub fn is_done(&self) -> bool {
+        lock(&self.progress).jobs_left == 0
     }
 
     pub fn cancel(&self) {
@@ -69,22 +79,6 @@ impl PendingRead {
     }
 }
 
-/// A cap on the bytes read a second, which earns no credit while idle.
-struct Throttle {
-    bytes_per_second: f64,
-    busy_until: Mutex<Instant>,
-}
-
-impl Throttle {
-    /// When a read that starts now may end.
-    fn reserve(&self, bytes: u64) -> Instant {
-        let mut busy_until = lock(&self.busy_until);
-        *busy_until =
-            Instant::now().max(*busy_until) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
-        *busy_until
-    }
-}
-
 /// A range of a bucket's bytes.
 struct Job {
     buckets: Arc<Buckets>,
@@ -97,15 +91,15 @@ pub struct Readers {
     jobs: Option<Sender<(Job, Arc<PendingRead>)>>,
     threads: Vec<JoinHandle<()>>,
     throttle: Option<Arc<Throttle>>,
+    /// For all that they fetch for a GPU.
+    pub link: Option<Throttle>,
 }
 
 impl Readers {
-    pub fn start(read_limit: Option<u64>, trace: &Arc<Trace>) -> Result<Self> {
+    pub fn start(read_limit: Option<u64>, link_limit: Option<u64>, trace: &Arc<Trace>) -> Result<Self> {
         let (sender, receiver) = channel();
         let receiver = Arc::new(Mutex::new(receiver));
-        let throttle = read_limit.map(|rate| {
-            Arc::new(Throttle { bytes_per_second: rate as f64, busy_until: Mutex::new(Instant::now()) })
-        });
+        let throttle = read_limit.map(|rate| Arc::new(Throttle::new(rate)));
         // Four reads at once fill an NVMe drive; copies into device memory gain from a few more.
         let count = std::thread::available_parallelism().map_or(4, usize::from).clamp(4, 8);
         let threads = (0..count).map(|number| {
@@ -123,14 +117,15 @@ impl Readers {
         let threads = threads
             .collect::<Result<_, _>>()
             .map_err(|e| Error::OutOfMemory(format!("cannot start a thread: {e}")))?;
-        Ok(Self { jobs: Some(sender), threads, throttle })
+        Ok(Self { jobs: Some(sender), threads, throttle, link: link_limit.map(Throttle::new) })
     }
 
     /// # Safety
     /// Until the read is done, nothing else may touch the route's target, nor write its RAM
     /// block, nor read that block if this fills it.
     pub unsafe fn fetch(&self, buckets: &Arc<Buckets>, bucket: usize, route: Route) -> Arc<PendingRead> {
-        let bytes = buckets.buckets[bucket].bytes;
+        // A simulated device's memory has no room.
+        let bytes = if route.target.is_empty() { 0 } else { buckets.buckets[bucket].bytes };
         let step = (bytes / 4).next_multiple_of(64 * KIB).clamp(256 * KIB, 4 * MIB);
         let pending = Arc::new(PendingRead::default());
         lock(&pending.progress).jobs_left = bytes.div_ceil(step) as usize;
@@ -146,9 +141,7 @@ impl Readers {
 
     /// Gives back the time that cancelled reads had reserved.
     pub fn forget_cancelled(&self) {
-        if let Some(throttle) = &self.throttle {
-            *lock(&throttle.busy_until) = Instant::now();
-        }
+        self.throttle.as_deref().into_iter().chain(&self.link).for_each(Throttle::forget);
     }
 }
 

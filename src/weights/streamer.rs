@@ -11,6 +11,7 @@ use std::{
 };
 
 use super::{
+    order::Order,
     readers::{PendingRead, Readers, Route},
     residence::{Pin, Residence},
     transit::Transit,
@@ -19,7 +20,7 @@ use crate::{
     backend::{Backend, Claim, Upload, kernel::DeviceTile},
     checkpoint::Caching,
     error::{Error, Result},
-    plan::{Layout, Tile},
+    plan::{Layout, Tier, Tile},
     program::MatrixId,
     trace::Activity,
 };
@@ -43,6 +44,8 @@ pub struct StreamOptions {
     pub fill_caching: Caching,
     /// For those that are read on every pass.
     pub disk_caching: Caching,
+    /// It serves a helping CPU, so nothing crosses the link.
+    pub is_helper: bool,
 }
 
 impl Default for StreamOptions {
@@ -55,22 +58,23 @@ impl Default for StreamOptions {
             prefetch: true,
             fill_caching: Caching::Cached,
             disk_caching: Caching::Cached,
+            is_helper: false,
         }
     }
-}
-
-/// The order in which buckets will be asked for.
-pub enum Order {
-    /// All of them, over and over.
-    Cycle,
-    /// These, which ascend.
-    Only(Vec<usize>),
 }
 
 struct Prefetch {
     bucket: usize,
     staging: Option<usize>,
     pending: Arc<PendingRead>,
+    /// By the cap on the link.
+    arrival: Option<Instant>,
+}
+
+impl Prefetch {
+    fn time_to_arrival(&self) -> Duration {
+        self.arrival.map_or(Duration::ZERO, |arrival| arrival.saturating_duration_since(Instant::now()))
+    }
 }
 
 /// Where kernels find a bucket that is held.
@@ -87,12 +91,14 @@ pub struct Streamer {
     pub(super) residences: Vec<Residence>,
     options: StreamOptions,
     transit: Transit,
-    order: Order,
+    pub(super) order: Order,
     prefetches: VecDeque<Prefetch>,
     /// Where prefetching goes on from.
     cursor: usize,
     /// Consecutive buckets that kernels may read.
     held: VecDeque<(usize, Location)>,
+    /// Later buckets that are in slots already.
+    early: VecDeque<(usize, Location)>,
     readers: Arc<Readers>,
 }
 
@@ -108,6 +114,7 @@ impl Streamer {
             prefetches: VecDeque::new(),
             cursor: 0,
             held: VecDeque::new(),
+            early: VecDeque::new(),
             readers,
         }
     }
@@ -117,9 +124,19 @@ impl Streamer {
         self.transit.upload.filter(|_| self.layout.streams())
     }
 
-    /// Lets go of what is held, and forgets what was prefetched.
+    pub fn is_in_vram(&self, bucket: usize) -> bool {
+        self.residences[bucket].tier() == Tier::Vram
+    }
+
+    /// Of what is held, and of what was brought early.
+    pub(super) fn let_go(&mut self, backend: &mut dyn Backend) -> Result<()> {
+        self.held.append(&mut self.early);
+        self.hold(backend, 0..0)
+    }
+
+    /// Lets go, and forgets what was prefetched.
     pub(super) fn pause(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        self.hold(backend, 0..0)?;
+        self.let_go(backend)?;
         self.cancel_prefetches(backend)
     }
 
@@ -198,8 +215,8 @@ impl Streamer {
     }
 
     /// Starts on the buckets that will be held next. It must be paused.
-    pub(super) fn expect(&mut self, backend: &mut dyn Backend, buckets: Vec<usize>) -> Result<()> {
-        self.order = Order::Only(buckets);
+    pub fn expect(&mut self, backend: &mut dyn Backend, order: Order) -> Result<()> {
+        self.order = order;
         self.cursor = 0;
         self.prefetch(backend, true)
     }
@@ -234,11 +251,38 @@ impl Streamer {
             }
         }
         for bucket in buckets.start + self.held.len()..buckets.end {
-            let location = self.bring(backend, bucket)?;
+            let location = match self.early.pop_front_if(|early| early.0 == bucket) {
+                Some((_, location)) => location,
+                None => self.bring(backend, bucket)?,
+            };
             self.held.push_back((bucket, location));
             self.prefetch(backend, false)?;
         }
         Ok(())
+    }
+
+    /// Whether it can be held without a wait for the readers.
+    pub fn is_ready(&self, bucket: usize) -> bool {
+        let has_come = |next: &Prefetch| {
+            next.bucket == bucket && next.pending.is_done() && next.time_to_arrival().is_zero()
+        };
+        !self.residences[bucket].needs_readers() || self.prefetches.front().is_some_and(has_come)
+    }
+
+    /// Keeps the link busy while the device has nothing else to do, and never waits. These are the next buckets
+    /// to be held that are not in VRAM.
+    pub fn bring_early(&mut self, backend: &mut dyn Backend, buckets: Range<usize>) -> Result<()> {
+        self.hold(backend, 0..0)?;
+        let first = self.early.back().map_or(buckets.start, |early| early.0 + 1);
+        for bucket in first..buckets.end {
+            if !self.options.prefetch || self.transit.free_slots.is_empty() || !self.is_ready(bucket) {
+                break;
+            }
+            let location = self.bring(backend, bucket)?;
+            self.early.push_back((bucket, location));
+            backend.submit()?;
+        }
+        self.prefetch(backend, false)
     }
 
     /// A tile of a bucket that is held.
@@ -255,9 +299,9 @@ impl Streamer {
 
     /// Lets go of everything, and sets the readers on the next pass as the device frees their buffers.
     pub fn end_pass(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        self.hold(backend, 0..0)?;
-        if let Order::Only(buckets) = &mut self.order {
-            buckets.clear();
+        self.let_go(backend)?;
+        if !self.order.repeats {
+            self.order.buckets.clear();
         }
         self.prefetch(backend, true)
     }
@@ -276,10 +320,11 @@ impl Streamer {
             }
         };
         let planned = &layout.buckets.buckets[bucket];
-        backend.monitor().trace.count(|counts| counts.upload_bytes += planned.stored_bytes);
+        if !options.is_helper {
+            backend.monitor().trace.count(|counts| counts.upload_bytes += planned.stored_bytes);
+        }
         // A block that may pass to another bucket must stay the readers' to write.
-        let may_pin =
-            transit.upload == Some(Upload::Imported) && options.pins_tier && matches!(order, Order::Cycle);
+        let may_pin = transit.upload == Some(Upload::Imported) && options.pins_tier && order.repeats;
         if let Residence::Ram { block, pin: pin @ Pin::NotTried, .. } = residence
             && may_pin
         {
@@ -314,21 +359,21 @@ impl Streamer {
             }
             self.start_read(backend, bucket)?;
         }
-        let pending = self.prefetches[0].pending.clone();
-        let start = Instant::now();
-        let mut outcome = pending.wait(Duration::ZERO);
-        if outcome.is_none() {
+        if !self.is_ready(bucket) {
+            let start = Instant::now();
             backend.submit()?;
-            while outcome.is_none() {
+            while !self.is_ready(bucket) {
                 backend.monitor().check_interrupt()?;
                 self.prefetch(backend, false)?;
-                outcome = pending.wait(POLL);
+                std::thread::sleep(self.prefetches[0].time_to_arrival().min(POLL));
+                self.prefetches[0].pending.wait(POLL);
             }
             backend.monitor().trace.record(Activity::WaitForWeights, start, start.elapsed());
         }
+        let outcome = self.prefetches[0].pending.finish();
         let staging = self.prefetches.pop_front().and_then(|prefetch| prefetch.staging);
         staging.inspect(|&index| self.transit.staging[index].close());
-        if let Some(Err(error)) = outcome {
+        if let Err(error) = outcome {
             staging.map_or(Ok(()), |index| self.transit.retire(backend, index))?;
             return Err(error);
         }
@@ -336,17 +381,7 @@ impl Streamer {
     }
 
     fn next_to_read(&self) -> Option<usize> {
-        let count = self.residences.len();
-        let needs_readers = |&bucket: &usize| self.residences[bucket].needs_readers();
-        let next = match &self.order {
-            Order::Only(buckets) => buckets[buckets.partition_point(|&bucket| bucket < self.cursor)..]
-                .iter()
-                .copied()
-                .find(needs_readers),
-            Order::Cycle => {
-                (self.cursor..self.cursor + count).map(|bucket| bucket % count).find(needs_readers)
-            }
-        };
+        let next = self.order.upcoming(self.cursor).find(|&bucket| self.residences[bucket].needs_readers());
         next.filter(|&bucket| self.prefetches.iter().all(|prefetch| prefetch.bucket != bucket))
     }
 
@@ -379,7 +414,7 @@ impl Streamer {
         };
         let (read, ram) = match residence {
             Residence::Ram { block, filled, .. } => {
-                ((!filled).then_some(self.options.fill_caching), Some(block.window()))
+                ((!filled.get()).then_some(self.options.fill_caching), Some(block.window()))
             }
             Residence::Vram { .. } => (Some(self.options.fill_caching), None),
             Residence::Disk => (Some(self.options.disk_caching), None),
@@ -388,7 +423,9 @@ impl Streamer {
         // bucket has one read at a time, and its RAM block is pinned only once it is filled.
         let pending =
             unsafe { self.readers.fetch(&self.layout.buckets, bucket, Route { read, ram, target }) };
-        self.prefetches.push_back(Prefetch { bucket, staging, pending });
+        let link = self.readers.link.as_ref().filter(|_| !self.options.is_helper);
+        let arrival = link.map(|link| link.reserve(self.layout.buckets.buckets[bucket].stored_bytes));
+        self.prefetches.push_back(Prefetch { bucket, staging, pending, arrival });
         self.cursor = bucket + 1;
         Ok(())
     }
@@ -399,7 +436,7 @@ impl Streamer {
         }
         self.prefetches.iter().for_each(|prefetch| prefetch.pending.cancel());
         while let Some(Prefetch { staging, pending, .. }) = self.prefetches.pop_front() {
-            while pending.wait(POLL).is_none() {}
+            pending.wait(Duration::MAX);
             if let Some(index) = staging {
                 self.transit.staging[index].close();
                 self.transit.retire(backend, index)?;
@@ -413,6 +450,6 @@ impl Streamer {
 impl Drop for Streamer {
     fn drop(&mut self) {
         self.prefetches.iter().for_each(|prefetch| prefetch.pending.cancel());
-        self.prefetches.iter().for_each(|prefetch| drop(prefetch.pending.wait(Duration::MAX)));
+        self.prefetches.iter().for_each(|prefetch| prefetch.pending.wait(Duration::MAX));
     }
 }

@@ -3,8 +3,9 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{
+    order::Order,
     readers::Readers,
-    streamer::{Order, StreamOptions, Streamer},
+    streamer::{StreamOptions, Streamer},
 };
 use crate::{
     backend::{Backend, Read, Upload, kernel::DeviceTile},
@@ -53,9 +54,10 @@ impl Trial {
     }
 
     fn filled(backend: &mut dyn Backend, options: StreamOptions, layout: Layout) -> Result<Self> {
-        let readers = Arc::new(Readers::start(None, &backend.monitor().trace)?);
+        let readers = Arc::new(Readers::start(None, None, &backend.monitor().trace)?);
+        let order = Order::whole_cycle(&layout);
         let mut trial =
-            Self { buckets: layout.buckets.clone(), streamer: Streamer::new(readers, layout, Order::Cycle) };
+            Self { buckets: layout.buckets.clone(), streamer: Streamer::new(readers, layout, order) };
         trial.streamer.allocate_transit(backend, options)?;
         trial.streamer.allocate_residences(backend)?;
         trial.sweep(backend, |_, _| Ok(()))?;

@@ -9,6 +9,7 @@ mod chat;
 mod command_line;
 mod cpu;
 mod gguf;
+mod helped;
 mod imports;
 mod measuring;
 mod odd_checkpoint;

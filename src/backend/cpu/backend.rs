@@ -98,8 +98,9 @@ impl Device for CpuDevice {
         vec![Upload::Mapped]
     }
 
-    fn remembered(&self, _: &str) -> Option<Remembered> {
-        None
+    fn remembered(&self, subject: &str) -> Option<Remembered> {
+        let kernels = self.kernels.as_ref()?;
+        Remembered::new((&self.info.name, self.driver(), kernels.precision == Precision::Fast), (), subject)
     }
 
     fn warm_up_count(&self) -> u64 {
@@ -160,8 +161,8 @@ impl Backend for CpuBackend {
         Ok(Some(Box::new(CpuStaging(self.allocate("staging", bytes, Place::Device)?))))
     }
 
-    fn pin(&self, _: &HostBlock, _: Claim) -> Option<Buffer> {
-        None
+    fn pin(&self, block: &HostBlock, _: Claim) -> Option<Buffer> {
+        Some(memory::share(block))
     }
 
     fn resize_transfers(&mut self, _: u64) -> Result<()> {

@@ -27,6 +27,12 @@ pub(in crate::backend) fn allocate(bytes: u64, charge: Option<Charge>) -> Result
     ))
 }
 
+/// Over memory that another owns too.
+pub fn share(block: &HostBlock) -> Buffer {
+    let bytes = block.memory.len() as u64;
+    Buffer::new(Memory { block: block.clone(), views: RwLock::default(), _charge: None }, bytes)
+}
+
 pub fn window(buffer: &Buffer) -> Window {
     buffer.memory::<Memory>().block.window()
 }

@@ -105,7 +105,8 @@ impl Gpu {
     #[cfg(test)]
     pub fn lose(&self) {
         self.health.fail("the device was lost (on purpose)".into());
-        self.device.destroy();
+        // Unlike a real loss, this panics while a reader has a buffer mapped.
+        while std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.device.destroy())).is_err() {}
     }
 
     /// What the driver's allocator holds, where the backend can tell.

@@ -6,7 +6,10 @@ use super::{
     device::Gpu,
 };
 use crate::{
-    backend::{buffer::Buffer, seam::Read},
+    backend::{
+        buffer::Buffer,
+        seam::{Read, Submission},
+    },
     error::Result,
     size::{KIB, MIB},
 };
@@ -20,6 +23,8 @@ const MAX_READBACK_BYTES: u64 = 64 * MIB;
 pub struct Transfers {
     /// Without it, large writes go in small pieces.
     outbound: Option<GpuBuffer>,
+    /// After this, it can be filled again.
+    outbound_copied: Submission,
     /// In host memory. It grows with the reads.
     readback: Option<GpuBuffer>,
 }
@@ -35,7 +40,7 @@ impl Transfers {
 
     /// Writes whole words, after everything recorded so far.
     pub fn write(
-        &self,
+        &mut self,
         commands: &mut Commands,
         target: &GpuBuffer,
         offset: u64,
@@ -47,6 +52,7 @@ impl Transfers {
                 .try_for_each(|(piece, at)| commands.write_small(target, at, piece));
         };
         for (piece, at) in pieces(outbound.bytes() as usize) {
+            commands.wait(self.outbound_copied)?;
             let window = commands.gpu.window(outbound, piece.len() as u64)?;
             // SAFETY: this is the only window, and the buffer's last copy has finished.
             unsafe {
@@ -58,8 +64,7 @@ impl Transfers {
             drop(window);
             commands.gpu.unmap(outbound);
             commands.copy(outbound, 0..piece.len() as u64, target, at);
-            let submission = commands.submit()?;
-            commands.wait(submission)?;
+            self.outbound_copied = commands.submit()?;
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use crate::{
     bench::{
         Adapter,
         link::{self, DiskRates, UploadRate},
+        sheet,
     },
     check::case::Harness,
     cli::{
@@ -15,7 +16,8 @@ use crate::{
         outcome::{INTERRUPT, Outcome},
         output,
     },
-    error::Result,
+    error::{Error, Result},
+    plan,
     size::Size,
     system,
 };
@@ -29,6 +31,9 @@ pub struct Args {
     /// The test file's size; 0 leaves the disk out
     #[arg(long, value_name = "SIZE", default_value = "2GiB")]
     size: Size,
+    /// Also write this machine's rates to a file, for `sluice plan --machine`
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -55,6 +60,16 @@ pub fn run(args: &Args) -> Outcome {
         .map(|upload| link::upload(&mut harness, upload))
         .collect::<Result<_>>()?;
     let report = Report { device: Adapter::of(&*device), disk, uploads };
+    if let Some(path) = &args.save {
+        let measured = |disk: &DiskRates| plan::DiskRates {
+            bytes_per_second: 1e9 * disk.readers_gb_per_second,
+            is_cached: false,
+        };
+        let disk = report.disk.as_ref().map_or(plan::DiskRates::ASSUMED, measured);
+        let sheet = sheet::describe(&device, args.device.choice().threads, disk, &INTERRUPT)?;
+        let text = serde_json::to_string_pretty(&sheet).expect("plain data") + "\n";
+        std::fs::write(path, text).map_err(Error::io("write", path))?;
+    }
     if args.json {
         return Ok(output::print_json(&report)?);
     }

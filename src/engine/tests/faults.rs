@@ -14,7 +14,7 @@ use crate::{Event, checkpoint::Tensors, plan::PageCache};
 
 const SHARD: &str = "model-00002-of-00003.safetensors";
 
-fn copy_of(name: &str) -> TempDir {
+pub fn copy_of(name: &str) -> TempDir {
     let copy = tempfile::tempdir().unwrap();
     for entry in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
         fs::write(copy.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
@@ -23,7 +23,12 @@ fn copy_of(name: &str) -> TempDir {
 }
 
 /// Does something as the `at`th report of progress arrives.
-fn generate_with(engine: &mut Engine, request: &Request, at: usize, act: impl Fn()) -> crate::Result<Report> {
+pub fn generate_with(
+    engine: &mut Engine,
+    request: &Request,
+    at: usize,
+    act: impl Fn(),
+) -> crate::Result<Report> {
     let mut reports = 0;
     engine.generate(request, |event| {
         if let Event::Prompt(_) | Event::Pass(_) = event {

@@ -5,6 +5,7 @@ mod cache;
 mod drafts;
 mod experts;
 mod faults;
+mod helped;
 mod memory;
 mod mtp;
 mod pictures;
@@ -12,6 +13,7 @@ mod placement;
 mod scheduling;
 mod seam;
 mod sharing;
+mod simulated;
 
 use std::{
     path::{Path, PathBuf},

@@ -6,6 +6,7 @@ use crate::{
     check::{Checker, case::Harness},
     checkpoint::Tensors,
     model::Weights,
+    oracle::Setup,
     plan::{Machine, Planner, Settings},
     program::{Op, RopeId},
     runtime::{Detail, Logits, PassSize, Retention, Run, Runtime},
@@ -15,7 +16,7 @@ use crate::{
 fn the_scalar_back_end_gives_transformers_answers_for_every_fixture() {
     let harness = &mut Harness::new(&CpuDevice::scalar(), &Default::default()).unwrap();
     let mut checker = Checker { harness, findings: Vec::new(), on_finding: &mut |_| {} };
-    checker.fixtures(&fixture(""), &Options::default(), &[Mode::Resident]).unwrap();
+    checker.fixtures(&fixture(""), &Options::default(), &[Setup::Resident]).unwrap();
     let failed = Vec::from_iter(checker.findings.iter().filter(|finding| !finding.passed));
     assert!(checker.findings.len() > 40 && failed.is_empty(), "{failed:#?}");
 }

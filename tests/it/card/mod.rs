@@ -3,6 +3,7 @@
 mod faults;
 mod first_run;
 mod heaps;
+mod helped;
 mod whole_models;
 
 use std::{

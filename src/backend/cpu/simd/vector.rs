@@ -8,7 +8,7 @@ use crate::program::Combine;
 pub const LANES: usize = 16;
 
 /// The hardware's own prefetching stops at each page, and runs too little ahead for one core to fill the bus.
-pub const PREFETCH_BYTES: usize = 1152;
+pub const PREFETCH_BYTES: usize = 2048;
 
 /// A vector in memory, within one cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]

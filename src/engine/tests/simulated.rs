@@ -1,0 +1,252 @@
+//! The real scheduler and forward loop at real models' shapes, over back ends that only keep a clock.
+//!
+//! `cargo test --lib simulated -- --nocapture` prints the figures.
+
+use super::*;
+use crate::{
+    backend::{
+        Kernel, Precision, Processor, Upload,
+        simulated::{Costs, Machine, Totals},
+    },
+    draft::{DraftPolicy, Drafter, Limits, Query, RequestId, Speculation, Tree},
+    plan::{Demand, KernelRates, Load, Planner, Rates, Settings, Sheet, imagined},
+    runtime::Runtime,
+    scheduler::{Policy, Scheduler},
+    size::GIB,
+    trace::Counts,
+};
+
+const PROMPT_TOKENS: usize = 512;
+/// Of each drafted token, once the one before it is right. The drafter itself costs nothing.
+const CHANCE: f64 = 0.7;
+const DRAFT_SIZES: [u32; 3] = [3, 7, 15];
+
+struct Chain;
+
+impl Drafter for Chain {
+    fn propose(&mut self, queries: &[Query], limits: Limits) -> crate::Result<Vec<Tree>> {
+        let chain = |_| {
+            let mut tree = Tree::default();
+            (0..limits.nodes).fold(None, |parent, _| Some(tree.add(parent, 1, CHANCE as f32)));
+            tree
+        };
+        Ok(queries.iter().map(chain).collect())
+    }
+
+    fn forget(&mut self, _: RequestId) {}
+}
+
+fn tokens_a_pass(drafted: u32) -> f64 {
+    (0..=drafted as i32).map(|depth| CHANCE.powi(depth)).sum()
+}
+
+fn kernel_seconds(rates: &KernelRates, kernel: &Kernel) -> f64 {
+    let seconds = match kernel {
+        Kernel::Product(product) => {
+            let layout = product.tile.layout;
+            rates.product_seconds(
+                layout.format,
+                layout.rows.len() as f64 * f64::from(layout.cols),
+                product.tokens.into(),
+            )
+        }
+        Kernel::Attention(attention) => {
+            let (shape, rows) = (attention.cache.shape, attention.cache.rows);
+            let values = 2.0 * f64::from(rows.keys_end) * f64::from(shape.head_width);
+            rates.cache_seconds(
+                2.0 * values * f64::from(shape.kv_heads),
+                values * f64::from(shape.heads * rows.rows),
+            )
+        }
+        Kernel::DeltaNet(net) => {
+            let words = f64::from(net.shape.matrix_words());
+            rates.cache_seconds(8.0 * words, 4.0 * words * f64::from(net.chains.steps))
+        }
+        _ => 0.0,
+    };
+    seconds + rates.dispatch_seconds
+}
+
+/// The average of some passes.
+struct Pass {
+    seconds: f64,
+    /// From the back ends' own totals: the GPU's queue, or the chain of work that waits for each other.
+    critical_seconds: f64,
+    predicted_seconds: f64,
+    counts: Counts,
+    passes: u64,
+}
+
+struct Simulation {
+    engine: Engine,
+    machine: Arc<Machine>,
+    rates: Rates,
+    prompt: Pass,
+}
+
+impl Simulation {
+    /// It has answered one prompt to load the weights, and is at the start of a second answer.
+    fn start(model: &Planner, sheet: &Sheet, precision: Precision, cpu_share: Option<f64>) -> Self {
+        let rates = sheet.rates_at(precision);
+        let gpu = rates.gpu.clone().unwrap();
+        let kernels = [gpu.kernels, rates.cpu.clone()];
+        let machine = Machine::new(Costs {
+            kernel_seconds: Box::new(move |processor, kernel| {
+                kernel_seconds(&kernels[processor as usize], kernel)
+            }),
+            link_bytes_per_second: gpu.link.bytes_per_second,
+            ram_bytes_per_second: rates.ram_bytes_per_second,
+            copied_bytes_per_second: gpu.link.copied_bytes_per_second,
+            pinnable_bytes: gpu.link.pinnable_bytes,
+            hand_over_seconds: gpu.hand_over_seconds,
+        });
+        let settings = Settings { cpu_share, upload: Some(Upload::Imported), ..Settings::default() };
+        let mut planner = Planner { machine: sheet.machine(&settings), settings, ..model.clone() };
+        if planner.needs_rates_for_help(false, 4096) {
+            planner.take_best_help(vec![rates.clone()], 1024).unwrap();
+        }
+        let runtime = Runtime::new(&machine.device(Processor::Main), Default::default(), planner).unwrap();
+        let runtime = runtime.with_helper(machine.device(Processor::Helper)).unwrap();
+        let policy =
+            Policy { most_running: 1, keeps_prefixes: false, paces_prefill: false, least_tokens: 1024 };
+        // Only its tokenizer is used.
+        let mut model = Model::locate(fixture(FLOAT).to_str().unwrap(), &Options::default()).unwrap();
+        model.context = 1024;
+        let scheduler = Scheduler::new(runtime, policy, None, None);
+        let mut engine = Engine { model: Arc::new(model), scheduler, load_seconds: 0.0, submitted: 0 };
+
+        let ask = |engine: &mut Engine, max_tokens| {
+            let request = request(&fixture(FLOAT), 5, max_tokens);
+            let mut encoded = engine.model.encode_text(&request).unwrap();
+            encoded.ids = vec![max_tokens as u32; PROMPT_TOKENS];
+            engine.submit(&request, encoded).unwrap();
+            measure(engine, &machine, &rates, 1, Load { context: 256, ..Load::prompt(PROMPT_TOKENS as u32) })
+        };
+        ask(&mut engine, 1);
+        let prompt = ask(&mut engine, 400);
+        Self { engine, machine, rates, prompt }
+    }
+
+    fn decode(&mut self, drafted: u32) -> Pass {
+        let policy = DraftPolicy::new(false, 0.0);
+        self.engine.scheduler.speculation =
+            (drafted > 0).then(|| Speculation::new("chain", Box::new(Chain), Some(drafted), policy));
+        let load = Load::decoding(1 + drafted, PROMPT_TOKENS as u32);
+        // The first passes may follow a new plan.
+        measure(&mut self.engine, &self.machine, &self.rates, 2, load);
+        measure(&mut self.engine, &self.machine, &self.rates, 4, load)
+    }
+
+    /// The size that the cost model prefers, with its pass.
+    fn draft(&mut self) -> (u32, Pass) {
+        let passes = DRAFT_SIZES.map(|drafted| (drafted, self.decode(drafted)));
+        let predicted = |(drafted, pass): &(u32, Pass)| tokens_a_pass(*drafted) / pass.predicted_seconds;
+        passes.into_iter().max_by(|a, b| predicted(a).total_cmp(&predicted(b))).unwrap()
+    }
+}
+
+fn measure(engine: &mut Engine, machine: &Machine, rates: &Rates, passes: u64, load: Load) -> Pass {
+    let (before, counts) = (machine.totals(), engine.runtime().counts());
+    (0..passes).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
+    let each = |total: fn(&Totals) -> f64| (total(&machine.totals()) - total(&before)) / passes as f64;
+    let queue = each(|all| all.link + all.gpu);
+    let chain = each(|all| all.gpu - all.gpu_experts + all.hand_overs)
+        + each(|all| all.cpu).max(each(|all| all.gpu_experts));
+    Pass {
+        seconds: each(|all| all.now),
+        critical_seconds: queue.max(chain),
+        predicted_seconds: engine.runtime().division().unwrap().predict(rates, load).seconds,
+        counts: engine.runtime().counts().since(&counts),
+        passes,
+    }
+}
+
+/// Gives the pass of one token with `auto`.
+fn compare(name: &str, model: &Planner, sheet: &Sheet, precision: Precision) -> Pass {
+    println!("{name}, {}, {precision:?}; simulated", sheet.name);
+    let [auto, fixed, link] = [("auto", None), ("fixed split", Some(1.0)), ("link alone", Some(0.0))].map(|(how, share)| {
+        let mut simulation = Simulation::start(model, sheet, precision, share);
+        let token = simulation.decode(0);
+        let (drafted, drafts) = simulation.draft();
+        let passes = [simulation.prompt, token, drafts];
+        let tokens = [PROMPT_TOKENS as f64, 1.0, tokens_a_pass(drafted)];
+        let rates: [f64; 3] = std::array::from_fn(|kind| tokens[kind] / passes[kind].seconds);
+        println!(
+            "  {how:11}: prompt, token and {drafted:2} drafted {rates:6.2?} a second; over the critical path {:.2?}, predicted {:.2?}",
+            passes.each_ref().map(|pass| pass.seconds / pass.critical_seconds),
+            passes.each_ref().map(|pass| pass.predicted_seconds / pass.seconds),
+        );
+        (passes, rates)
+    });
+    let [_, token, _] = &auto.0;
+    let Counts { hand_overs, gpu_waits, upload_bytes, .. } = token.counts;
+    let [hand_overs, gpu_waits, upload_bytes] =
+        [hand_overs, gpu_waits, upload_bytes].map(|count| count / token.passes);
+    println!(
+        "  a token: {hand_overs} hand-overs, {gpu_waits} waits, {upload_bytes} bytes of weights over the link"
+    );
+    assert!(
+        hand_overs <= 2 * model.program.layers() as u64 && gpu_waits <= model.program.layers() as u64 + 1
+    );
+    for (kind, pass) in auto.0.iter().enumerate() {
+        assert!(
+            pass.seconds <= 1.15 * pass.critical_seconds,
+            "{name}: pass {kind} is far from its critical path"
+        );
+        assert!(
+            auto.1[kind] >= 0.9 * fixed.1[kind].max(link.1[kind]),
+            "{name}: pass {kind} is divided badly"
+        );
+    }
+    let ([_, token, _], _) = auto;
+    token
+}
+
+fn sheet(name: &str) -> Sheet {
+    Sheet::find(name).unwrap()
+}
+
+#[test]
+fn dense_models_decode_without_the_link_and_draft_with_it() {
+    let cases = [("27B", imagined::qwen_27b(0), "rx6400"), ("70B", imagined::llama_70b(0), "rtx3070")];
+    for (name, model, machine) in cases {
+        for precision in [Precision::Exact, Precision::Fast] {
+            assert_eq!(compare(name, &model, &sheet(machine), precision).counts.upload_bytes, 0);
+        }
+    }
+}
+
+#[test]
+fn a_mixtures_misses_are_computed_beside_its_hits() {
+    let model = imagined::qwen_30b_a3b(0);
+    for machine in ["rx6400", "rtx3070"] {
+        for precision in [Precision::Exact, Precision::Fast] {
+            let counts = compare("30B-A3B", &model, &sheet(machine), precision).counts;
+            assert!(counts.upload_bytes < counts.cpu_bytes / 20);
+        }
+    }
+}
+
+#[test]
+fn slow_hand_overs_and_little_pinned_memory_get_sensible_plans() {
+    let mut slow = sheet("rx6400");
+    slow.name += ", hand-overs of 1.7 ms";
+    slow.rates.gpu.as_mut().unwrap().hand_over_seconds = 1.7e-3;
+    let mut unpinned = sheet("rx6400");
+    unpinned.name += ", 1 GiB pinned";
+    unpinned.rates.gpu.as_mut().unwrap().link.pinnable_bytes = GIB;
+    let dense = imagined::qwen_27b(0);
+    let token = compare("27B", &dense, &slow, Precision::Exact);
+    assert!(token.counts.gpu_waits <= 4 * token.passes);
+    compare("27B", &dense, &unpinned, Precision::Exact);
+    compare("30B-A3B", &imagined::qwen_30b_a3b(0), &slow, Precision::Exact);
+}
+
+#[test]
+fn a_machine_whose_cpu_cannot_help_is_left_to_its_gpu() {
+    let sheet = sheet("m2");
+    let mut planner = Planner { machine: sheet.machine(&Settings::default()), ..imagined::llama_70b(0) };
+    assert!(planner.needs_rates_for_help(false, 4096));
+    planner.take_best_help(vec![sheet.rates], 1024).unwrap();
+    assert!(!planner.plan(&Demand::decoding(&planner.cache, 1024), None).unwrap().is_helped);
+}

@@ -1,0 +1,57 @@
+//! Chooses the stages that stay in VRAM where the CPU helps. Each is there whole, with its cache, or not at all.
+
+use super::{buckets::Buckets, cache::CacheShape, placement::Tier};
+use crate::program::Program;
+
+pub struct Residents {
+    /// By bucket: in VRAM, or else for now on the disk.
+    pub tiers: Vec<Tier>,
+    /// By layer of the cache.
+    pub spilled: Vec<bool>,
+    /// Weights and cache.
+    pub bytes: u64,
+}
+
+pub struct Candidates<'a> {
+    pub program: &'a Program,
+    pub buckets: &'a Buckets,
+    pub cache: &'a CacheShape,
+    /// By pool.
+    pub units: &'a [u32],
+}
+
+impl Candidates<'_> {
+    /// They are the last stages, in one run. So a token costs one hand-over, and no resident stage waits in the
+    /// GPU's queue behind the weights of a later one.
+    pub fn choose(&self, room: u64) -> Residents {
+        let mut order = Vec::from_iter((0..self.program.stages.len()).rev());
+        // The head gains least, since few rows need it, but a large one may leave much unused.
+        order.push(order.len());
+        let head_last = self.take(&order, room);
+        order.rotate_right(1);
+        let head_first = self.take(&order, room);
+        if head_first.bytes / 9 * 8 > head_last.bytes { head_first } else { head_last }
+    }
+
+    fn take(&self, order: &[usize], room: u64) -> Residents {
+        let mut residents = Residents {
+            tiers: vec![Tier::Disk; self.buckets.buckets.len()],
+            spilled: vec![true; self.cache.layers.len()],
+            bytes: 0,
+        };
+        for &index in order {
+            let stage = self.program.stages.get(index).unwrap_or(&self.program.head);
+            let span = self.buckets.spanning(stage.matrices());
+            let layer = self.cache.stage_layers.get(index).copied().flatten();
+            let pool = layer.map(|layer| self.cache.layers[layer]);
+            let bytes = self.buckets.buckets[span.clone()].iter().map(|bucket| bucket.bytes).sum::<u64>()
+                + pool.map_or(0, |pool| u64::from(self.units[pool]) * self.cache.pools[pool].unit_bytes());
+            if residents.bytes + bytes <= room {
+                residents.bytes += bytes;
+                residents.tiers[span].fill(Tier::Vram);
+                layer.inspect(|&layer| residents.spilled[layer] = false);
+            }
+        }
+        residents
+    }
+}
