@@ -49,6 +49,8 @@ pub struct Totals {
     pub gpu_experts: f64,
     pub link: f64,
     pub hand_overs: f64,
+    /// The host records and submits.
+    pub host: f64,
 }
 
 struct Recorded {
@@ -197,6 +199,7 @@ impl SimulatedBackend {
     fn record(&mut self, work: Recorded) -> Result<()> {
         let mut clock = self.machine.clock();
         clock.totals.now += RECORDING_SECONDS;
+        clock.totals.host += RECORDING_SECONDS;
         *(if work.is_upload { &mut clock.totals.link } else { &mut clock.totals.gpu }) += work.seconds;
         clock.recorded.push(work);
         let is_full = clock.recorded.len() >= DISPATCHES_PER_SUBMISSION;
@@ -338,6 +341,7 @@ impl Backend for SimulatedBackend {
         let clock = &mut *self.machine.clock();
         if self.is_gpu && !clock.recorded.is_empty() {
             clock.totals.now += SUBMISSION_SECONDS;
+            clock.totals.host += SUBMISSION_SECONDS;
             let mut end = clock.submissions[clock.submissions.len() - 1].max(clock.totals.now);
             for Recorded { seconds, not_before, is_upload } in clock.recorded.drain(..) {
                 end = end.max(not_before) + seconds;

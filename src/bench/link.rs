@@ -133,7 +133,7 @@ pub fn upload(harness: &mut Harness, upload: Upload) -> Result<UploadRate> {
     let mut transfer_seconds = f64::INFINITY;
     let mut compute_seconds = f64::INFINITY;
     let mut both_seconds = f64::INFINITY;
-    let mut resident = Trial::resident(backend, &buckets)?;
+    let mut resident = Trial::resident(backend, upload, &buckets)?;
     for _ in 0..3 {
         transfer_seconds = transfer_seconds.min(trial.sweep(backend, |_, _| Ok(()))?);
         compute_seconds = compute_seconds.min(resident.sweep(backend, multiply)?);

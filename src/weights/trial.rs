@@ -44,11 +44,11 @@ impl Trial {
     }
 
     /// With nothing to stream, for comparison.
-    pub fn resident(backend: &mut dyn Backend, buckets: &Arc<Buckets>) -> Result<Self> {
+    pub fn resident(backend: &mut dyn Backend, upload: Upload, buckets: &Arc<Buckets>) -> Result<Self> {
         let tiers = vec![Tier::Vram; buckets.buckets.len()];
         Self::filled(
             backend,
-            StreamOptions::default(),
+            StreamOptions { upload, ..StreamOptions::default() },
             Layout { buckets: buckets.clone(), tiers, slots: 0, lookahead: 1 },
         )
     }

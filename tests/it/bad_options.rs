@@ -84,11 +84,11 @@ fn a_device_that_is_not_there() {
 #[cfg(target_os = "linux")]
 #[test]
 fn no_adapter_at_all() {
-    for mut command in [run(&fixture(SMALL), &["-p", "Hi"]), sluice(&["devices"])] {
-        let drivers = ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"];
-        command.envs(drivers.map(|name| (name, "/nonexistent.json")));
-        command.finish().assert_refused(1, &["no GPU adapter", "mesa-vulkan-drivers"]);
-    }
+    let drivers = ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"];
+    let hidden = drivers.map(|name| (name, "/nonexistent.json"));
+    let on_a_card = run(&fixture(SMALL), &["-p", "Hi"]).envs(hidden).finish();
+    on_a_card.assert_refused(1, &["no GPU adapter", "mesa-vulkan-drivers"]);
+    assert!(sluice(&["devices"]).envs(hidden).finish().succeeded().stdout.starts_with("cpu: "));
 }
 
 #[test]

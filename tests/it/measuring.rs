@@ -90,6 +90,9 @@ fn a_check_fails_on_a_fixture_whose_answer_is_off() {
     let finished = check.arg(root.path()).arg("-o").arg(root.path().join("report.json")).finish();
     let report: Value = serde_json::from_str(&finished.stdout).unwrap();
     let failed = report["checks"].as_array().unwrap().iter().filter(|check| check["passed"] == false);
-    assert_eq!(Vec::from_iter(failed.map(|check| &check["name"])), ["off resident", "off streamed"]);
+    assert_eq!(
+        Vec::from_iter(failed.map(|check| &check["name"])),
+        ["off resident", "off streamed", "off shared"]
+    );
     assert!(finished.status == Some(1) && finished.stderr.contains("ok     right streamed"));
 }

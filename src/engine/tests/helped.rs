@@ -10,17 +10,6 @@ fn shared(cpu_share: f64) -> Options {
     Options { cpu_share: Some(cpu_share), ..undrafted() }
 }
 
-/// A budget that keeps about a third of the weights in VRAM.
-fn partly_resident(gpu: &Arc<dyn Device>, folder: &Path, options: &Options, tokens: u32) -> Options {
-    let planner = load(gpu, folder, options).runtime().planner.clone();
-    let demand = crate::plan::Demand {
-        logit_rows: 16,
-        draft_rows: 16,
-        ..crate::plan::Demand::decoding(&planner.cache, tokens)
-    };
-    with_vram(planner.minimum_bytes(&demand) + planner.weights.stored_bytes / 2, options)
-}
-
 #[test]
 fn every_fixture_matches_transformers_at_each_share_with_drafts_and_in_a_batch() {
     let gpu = open_gpu();
@@ -85,12 +74,14 @@ fn a_fixed_share_is_kept_and_repeats_its_bits_on_every_path() {
         let request = request(&folder, 300, 24);
         let alone = run(&gpu, &folder, &undrafted(), &request);
         for share in [0.2, 0.6, 1.0] {
-            let options = partly_resident(&gpu, &folder, &shared(share), 512);
+            let budget = minimum(&gpu, &folder, &shared(share), &request) + alone.placement.vram_bytes / 2;
+            let options = with_vram(budget, &shared(share));
             let first = run(&gpu, &folder, &options, &request);
             assert_same_answer(&first, &alone);
             assert!(
                 first.placement.vram_bytes > 0 && (share < 0.5 || first.profile.cpu_bytes > 0),
-                "{name} {share}"
+                "{name} {share} {:?}",
+                first.placement
             );
             for (upload, threads) in gpu.uploads().into_iter().zip(1..) {
                 let other = Options { upload: Some(upload), threads: Some(threads), ..options.clone() };

@@ -19,7 +19,7 @@ use crate::{
 const PROMPT_TOKENS: usize = 512;
 /// Of each drafted token, once the one before it is right. The drafter itself costs nothing.
 const CHANCE: f64 = 0.7;
-const DRAFT_SIZES: [u32; 3] = [3, 7, 15];
+const DRAFT_SIZES: [u32; 4] = [0, 3, 7, 15];
 
 struct Chain;
 
@@ -72,6 +72,8 @@ struct Pass {
     seconds: f64,
     /// From the back ends' own totals: the GPU's queue, or the chain of work that waits for each other.
     critical_seconds: f64,
+    /// In which the host records and submits. The presets have no figure for it, so it is in neither.
+    host_seconds: f64,
     predicted_seconds: f64,
     counts: Counts,
     passes: u64,
@@ -81,12 +83,11 @@ struct Simulation {
     engine: Engine,
     machine: Arc<Machine>,
     rates: Rates,
-    prompt: Pass,
 }
 
 impl Simulation {
-    /// It has answered one prompt to load the weights, and is at the start of a second answer.
-    fn start(model: &Planner, sheet: &Sheet, precision: Precision, cpu_share: Option<f64>) -> Self {
+    /// It answers one prompt to load the weights, and gives the pass of a second.
+    fn start(model: &Planner, sheet: &Sheet, precision: Precision, cpu_share: Option<f64>) -> (Self, Pass) {
         let rates = sheet.rates_at(precision);
         let gpu = rates.gpu.clone().unwrap();
         let kernels = [gpu.kernels, rates.cpu.clone()];
@@ -124,7 +125,7 @@ impl Simulation {
         };
         ask(&mut engine, 1);
         let prompt = ask(&mut engine, 400);
-        Self { engine, machine, rates, prompt }
+        (Self { engine, machine, rates }, prompt)
     }
 
     fn decode(&mut self, drafted: u32) -> Pass {
@@ -135,13 +136,6 @@ impl Simulation {
         // The first passes may follow a new plan.
         measure(&mut self.engine, &self.machine, &self.rates, 2, load);
         measure(&mut self.engine, &self.machine, &self.rates, 4, load)
-    }
-
-    /// The size that the cost model prefers, with its pass.
-    fn draft(&mut self) -> (u32, Pass) {
-        let passes = DRAFT_SIZES.map(|drafted| (drafted, self.decode(drafted)));
-        let predicted = |(drafted, pass): &(u32, Pass)| tokens_a_pass(*drafted) / pass.predicted_seconds;
-        passes.into_iter().max_by(|a, b| predicted(a).total_cmp(&predicted(b))).unwrap()
     }
 }
 
@@ -155,51 +149,50 @@ fn measure(engine: &mut Engine, machine: &Machine, rates: &Rates, passes: u64, l
     Pass {
         seconds: each(|all| all.now),
         critical_seconds: queue.max(chain),
+        host_seconds: each(|all| all.host),
         predicted_seconds: engine.runtime().division().unwrap().predict(rates, load).seconds,
         counts: engine.runtime().counts().since(&counts),
         passes,
     }
 }
 
-/// Gives the pass of one token with `auto`.
-fn compare(name: &str, model: &Planner, sheet: &Sheet, precision: Precision) -> Pass {
-    println!("{name}, {}, {precision:?}; simulated", sheet.name);
-    let [auto, fixed, link] = [("auto", None), ("fixed split", Some(1.0)), ("link alone", Some(0.0))].map(|(how, share)| {
-        let mut simulation = Simulation::start(model, sheet, precision, share);
-        let token = simulation.decode(0);
-        let (drafted, drafts) = simulation.draft();
-        let passes = [simulation.prompt, token, drafts];
-        let tokens = [PROMPT_TOKENS as f64, 1.0, tokens_a_pass(drafted)];
-        let rates: [f64; 3] = std::array::from_fn(|kind| tokens[kind] / passes[kind].seconds);
-        println!(
-            "  {how:11}: prompt, token and {drafted:2} drafted {rates:6.2?} a second; over the critical path {:.2?}, predicted {:.2?}",
-            passes.each_ref().map(|pass| pass.seconds / pass.critical_seconds),
-            passes.each_ref().map(|pass| pass.predicted_seconds / pass.seconds),
-        );
-        (passes, rates)
-    });
-    let [_, token, _] = &auto.0;
-    let Counts { hand_overs, gpu_waits, upload_bytes, .. } = token.counts;
+/// Gives the passes of `auto`: the prompt, and then each size of draft.
+fn compare(name: &str, model: &Planner, sheet: &Sheet, precision: Precision) -> Vec<Pass> {
+    println!("{name}, {}, {precision:?}; simulated, for a prompt and {DRAFT_SIZES:?} drafted", sheet.name);
+    let tokens = Vec::from_iter([PROMPT_TOKENS as f64].into_iter().chain(DRAFT_SIZES.map(tokens_a_pass)));
+    let [auto, fixed, link] =
+        [("auto", None), ("fixed split", Some(1.0)), ("link alone", Some(0.0))].map(|(how, share)| {
+            let (mut simulation, prompt) = Simulation::start(model, sheet, precision, share);
+            let passes = Vec::from_iter(
+                [prompt].into_iter().chain(DRAFT_SIZES.map(|drafted| simulation.decode(drafted))),
+            );
+            let rates =
+                Vec::from_iter(tokens.iter().zip(&passes).map(|(tokens, pass)| tokens / pass.seconds));
+            println!("  {how}: {rates:.2?} tokens a second");
+            passes
+        });
+    let ratios = |ratio: fn(&Pass) -> f64| Vec::from_iter(auto.iter().map(ratio));
+    let over_path = ratios(|pass| (pass.seconds - pass.host_seconds) / pass.critical_seconds);
+    println!(
+        "  auto over its critical path: {over_path:.2?}; with the host's time {:.2?}; predicted over true {:.2?}",
+        ratios(|pass| pass.seconds / pass.critical_seconds),
+        ratios(|pass| pass.predicted_seconds / pass.seconds),
+    );
+    let Counts { hand_overs, gpu_waits, upload_bytes, .. } = auto[1].counts;
     let [hand_overs, gpu_waits, upload_bytes] =
-        [hand_overs, gpu_waits, upload_bytes].map(|count| count / token.passes);
+        [hand_overs, gpu_waits, upload_bytes].map(|count| count / auto[1].passes);
     println!(
         "  a token: {hand_overs} hand-overs, {gpu_waits} waits, {upload_bytes} bytes of weights over the link"
     );
-    assert!(
-        hand_overs <= 2 * model.program.layers() as u64 && gpu_waits <= model.program.layers() as u64 + 1
-    );
-    for (kind, pass) in auto.0.iter().enumerate() {
-        assert!(
-            pass.seconds <= 1.15 * pass.critical_seconds,
-            "{name}: pass {kind} is far from its critical path"
-        );
-        assert!(
-            auto.1[kind] >= 0.9 * fixed.1[kind].max(link.1[kind]),
-            "{name}: pass {kind} is divided badly"
-        );
+
+    let layers = model.program.layers() as u64;
+    assert!(hand_overs <= 2 * layers && gpu_waits <= layers + 1);
+    assert!(over_path.iter().all(|&ratio| ratio <= 1.15));
+    for ((auto, fixed), link) in auto.iter().zip(fixed).zip(link) {
+        assert!(auto.seconds <= 1.1 * fixed.seconds.min(link.seconds));
+        assert!((auto.predicted_seconds / auto.seconds - 1.0).abs() <= 0.25);
     }
-    let ([_, token, _], _) = auto;
-    token
+    auto
 }
 
 fn sheet(name: &str) -> Sheet {
@@ -211,7 +204,12 @@ fn dense_models_decode_without_the_link_and_draft_with_it() {
     let cases = [("27B", imagined::qwen_27b(0), "rx6400"), ("70B", imagined::llama_70b(0), "rtx3070")];
     for (name, model, machine) in cases {
         for precision in [Precision::Exact, Precision::Fast] {
-            assert_eq!(compare(name, &model, &sheet(machine), precision).counts.upload_bytes, 0);
+            let passes = compare(name, &model, &sheet(machine), precision);
+            let [prompt, token, .., drafts] = &passes[..] else { panic!() };
+            assert!(
+                prompt.counts.cpu_bytes < prompt.counts.upload_bytes / 3 && token.counts.upload_bytes == 0
+            );
+            assert!(drafts.counts.cpu_bytes > 0 && drafts.counts.upload_bytes > 0);
         }
     }
 }
@@ -221,7 +219,7 @@ fn a_mixtures_misses_are_computed_beside_its_hits() {
     let model = imagined::qwen_30b_a3b(0);
     for machine in ["rx6400", "rtx3070"] {
         for precision in [Precision::Exact, Precision::Fast] {
-            let counts = compare("30B-A3B", &model, &sheet(machine), precision).counts;
+            let counts = compare("30B-A3B", &model, &sheet(machine), precision)[1].counts;
             assert!(counts.upload_bytes < counts.cpu_bytes / 20);
         }
     }
@@ -236,7 +234,7 @@ fn slow_hand_overs_and_little_pinned_memory_get_sensible_plans() {
     unpinned.name += ", 1 GiB pinned";
     unpinned.rates.gpu.as_mut().unwrap().link.pinnable_bytes = GIB;
     let dense = imagined::qwen_27b(0);
-    let token = compare("27B", &dense, &slow, Precision::Exact);
+    let token = &compare("27B", &dense, &slow, Precision::Exact)[1];
     assert!(token.counts.gpu_waits <= 4 * token.passes);
     compare("27B", &dense, &unpinned, Precision::Exact);
     compare("30B-A3B", &imagined::qwen_30b_a3b(0), &slow, Precision::Exact);

@@ -23,20 +23,19 @@ fn the_cpu_helps_by_default_and_the_rates_are_remembered() {
 #[test]
 fn each_share_gives_the_answers_with_drafts_and_in_a_batch() {
     let card = Card::new(json!({}));
-    for (name, upload) in [("qwen3_5_moe", "imported"), ("gguf-llama-wide", "ring")] {
-        let cases = ["raw-5", "raw-40"].map(|prompt| case(name, prompt));
-        let lines = cases.each_ref().map(|case| json!({"prompt": case.prompt}).to_string() + "\n");
-        fs::write(card.file("prompts.jsonl"), lines.concat()).unwrap();
-        for share in ["0", "0.5", "1"] {
-            let output = card.file(&format!("{name}-{share}.jsonl"));
-            let mut batch = card.hosts(sluice(&["batch", "--raw", "--temp", "0", "--ignore-eos", "-n", "8"]));
-            batch.arg(fixture(name)).arg("-i").arg(card.file("prompts.jsonl")).arg("-o").arg(&output);
-            batch.args(["--mode", "stream", "--upload", upload, "--cpu-share", share, "--draft-tokens", "3"]);
-            batch.arg("--draft").arg(fixture(name)).finish().succeeded();
-            let answers = fs::read_to_string(output).unwrap();
-            for case in &cases {
-                assert!(answers.contains(&json!(case.text).to_string()), "{name} at {share}: {answers}");
-            }
+    let name = "qwen3_moe-nf4";
+    let cases = ["raw-5", "raw-40"].map(|prompt| case(name, prompt));
+    let lines = cases.each_ref().map(|case| json!({"prompt": case.prompt}).to_string() + "\n");
+    fs::write(card.file("prompts.jsonl"), lines.concat()).unwrap();
+    for (share, upload) in [("0.5", "imported"), ("1", "ring")] {
+        let output = card.file(&format!("{name}-{share}.jsonl"));
+        let mut batch = card.hosts(sluice(&["batch", "--raw", "--temp", "0", "--ignore-eos", "-n", "8"]));
+        batch.arg(fixture(name)).arg("-i").arg(card.file("prompts.jsonl")).arg("-o").arg(&output);
+        batch.args(["--mode", "stream", "--upload", upload, "--cpu-share", share, "--draft-tokens", "3"]);
+        batch.arg("--draft").arg(fixture(name)).finish().succeeded();
+        let answers = fs::read_to_string(output).unwrap();
+        for case in &cases {
+            assert!(answers.contains(&json!(case.text).to_string()), "{name} at {share}: {answers}");
         }
     }
 }

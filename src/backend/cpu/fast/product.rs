@@ -1,10 +1,10 @@
-//! Matrix products: row by row for one token, and in panels for more.
+//! Matrix products: row by row for a few tokens, and in panels for more.
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use std::array::from_fn;
 
 use super::{
-    decode::{Rows, STREAMS, rows_of},
+    decode::{FEW_TOKENS, Rows, STREAMS, rows_of},
     inputs::{Layout, prepare},
     panel::{MAX_PANEL_ROWS, Panel, Upcoming, panel_rows},
     strip::{Form, GROUPS, Number, STRIP, Strip},
@@ -57,7 +57,7 @@ pub fn multiply<V: Simd>(mut workers: Workers<V>, product: &Product) {
         let rows = &*rows_of(v, tile);
         let operands =
             Operands { v, tile, rows, first_column: columns.start, bias, combine: product.combine };
-        if tokens == 1 || product.is_token_by_token {
+        if tokens <= operands.tokens_at_once() || product.is_token_by_token {
             let step = (TASK_BYTES / STREAMS / operands.row_bytes()).max(1).next_multiple_of(LANES);
             operands.by_rows(
                 &mut workers,
@@ -82,14 +82,25 @@ impl<V: Simd> Operands<'_, V> {
         self.tile.format.row_bytes(self.tile.header.cols).max(1) as usize
     }
 
+    /// A token's sums are the same bits alone and among these.
+    fn tokens_at_once(&self) -> usize {
+        if V::IS_WIDE && self.rows.form().number == Number::Short { FEW_TOKENS } else { 1 }
+    }
+
     fn by_rows(&self, workers: &mut Workers<V>, input: &[f32], output: &Parts<f32>) {
         let v = self.v;
         let strips = self.cols().div_ceil(STRIP);
         let tokens = input.len() / self.cols();
-        let rounded: &mut [Strip] = cast_slice_mut(room(workers.shared, tokens * strips * STRIP_VECTORS));
-        for (values, targets) in input.chunks(self.cols()).zip(rounded.chunks_mut(strips)) {
-            for (strip, target) in targets.iter_mut().enumerate() {
-                prepare(v, values, strip, self.rows.form(), target);
+        let at_once = if tokens == 1 { 1 } else { self.tokens_at_once() };
+        let sets = tokens.div_ceil(at_once);
+        // `[set, strip, token]`. What a set has beyond the tokens is multiplied too, and dropped.
+        let rounded: &mut [Strip] =
+            cast_slice_mut(room(workers.shared, sets * strips * at_once * STRIP_VECTORS));
+        for (place, target) in rounded.iter_mut().enumerate() {
+            let token = place / (strips * at_once) * at_once + place % at_once;
+            match input.chunks(self.cols()).nth(token) {
+                Some(values) => prepare(v, values, place / at_once % strips, self.rows.form(), target),
+                None => *target = Strip::zeroed(),
             }
         }
         let tasks = output.count().div_ceil(STREAMS);
@@ -101,19 +112,22 @@ impl<V: Simd> Operands<'_, V> {
                     .map(|band| output.band(band))
             });
             let columns = bands.each_ref().map(|band| band.as_ref().map_or(0..0, Band::columns));
-            for (token, input) in rounded.chunks(strips).enumerate() {
+            for (set, inputs) in rounded.chunks(strips * at_once).enumerate() {
                 for offset in (0..columns[0].len()).step_by(LANES) {
                     let rows = columns.each_ref().map(|columns| {
                         let first = (columns.start + offset).saturating_sub(self.first_column);
                         first..first + columns.len().saturating_sub(offset).min(LANES)
                     });
-                    let sums = self.rows.multiply(&rows, input);
+                    let mut sums = [[[0.0; LANES]; STREAMS]; FEW_TOKENS];
+                    self.rows.multiply(&rows, inputs, &mut sums[..at_once]);
                     v.enable(
                         #[inline(always)]
                         || {
-                            for (band, sums) in bands.iter_mut().flatten().zip(&sums) {
-                                if offset < band.columns().len() {
-                                    self.store(v.load(sums), band, token, band.columns().start + offset);
+                            for (token, sums) in (set * at_once..tokens).zip(&sums[..at_once]) {
+                                for (band, sums) in bands.iter_mut().flatten().zip(sums) {
+                                    if offset < band.columns().len() {
+                                        self.store(v.load(sums), band, token, band.columns().start + offset);
+                                    }
                                 }
                             }
                         },

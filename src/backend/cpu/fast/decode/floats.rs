@@ -3,7 +3,7 @@
 use bytemuck::{cast, cast_mut, cast_ref};
 use std::ops::Range;
 
-use super::rows::{Rows, STREAMS, StripProduct, at};
+use super::rows::{Rows, STREAMS, StripProduct, Sums, at};
 use crate::{
     backend::cpu::{
         fast::strip::{Form, GROUPS, STRIP, Strip},
@@ -136,15 +136,14 @@ impl<V: Simd, D: FloatDecoder> FloatRows<'_, V, D> {
     }
 }
 
-impl<V: Simd, D: FloatDecoder> StripProduct<V> for FloatRows<'_, V, D> {
+impl<V: Simd, D: FloatDecoder> StripProduct<V, 1> for FloatRows<'_, V, D> {
     const STRIP_BYTES: usize = GROUPS * D::GROUP_BYTES;
 
     #[inline(always)]
-    fn add_strips(&self, row: usize, first: usize, inputs: &[Strip], mut total: V::Floats) -> V::Floats {
-        for (strip, input) in (first..).zip(inputs) {
-            total = self.add_strip(row, strip, input, total);
+    fn add_strips(&self, row: usize, first: usize, inputs: &[[Strip; 1]], [total]: &mut [V::Floats; 1]) {
+        for (strip, [input]) in (first..).zip(inputs) {
+            *total = self.add_strip(row, strip, input, *total);
         }
-        total
     }
 }
 
@@ -182,8 +181,8 @@ impl<V: Simd, D: FloatDecoder> Rows for FloatRows<'_, V, D> {
         Form::FLOATS
     }
 
-    fn multiply(&self, rows: &[Range<usize>; STREAMS], input: &[Strip]) -> [[f32; LANES]; STREAMS] {
-        self.multiply_streams(self.v, rows, input)
+    fn multiply(&self, rows: &[Range<usize>; STREAMS], inputs: &[Strip], sums: &mut [Sums]) {
+        self.multiply_streams(self.v, rows, inputs, sums)
     }
 
     fn unpack(&self, first_row: usize, strip: usize, targets: &mut [Strip]) {

@@ -8,4 +8,4 @@ mod grids;
 mod rows;
 
 pub use formats::rows_of;
-pub use rows::{Rows, STREAMS};
+pub use rows::{FEW_TOKENS, Rows, STREAMS};

@@ -14,14 +14,21 @@ use crate::{
 /// A core reads a quarter faster from so many places in turn than from one.
 pub const STREAMS: usize = 4;
 
+/// So many tokens can take a quantized weight straight from its decoder.
+pub const FEW_TOKENS: usize = 4;
+
+/// For each stream, its rows' sums with one token.
+pub type Sums = [[f32; LANES]; STREAMS];
+
 /// What it reads from each in its turn, at most.
 const TURN_BYTES: usize = 640;
 
 /// A tile's rows.
 pub trait Rows: Sync {
     fn form(&self) -> Form;
-    /// Multiplies runs of up to sixteen rows, the first the longest, by an input that is rounded for this form.
-    fn multiply(&self, rows: &[Range<usize>; STREAMS], input: &[Strip]) -> [[f32; LANES]; STREAMS];
+    /// Multiplies runs of up to sixteen rows, the first the longest, by inputs that are rounded for this form.
+    /// They are `[strip, token]`, for one token or, with shorts on a wide level, [`FEW_TOKENS`].
+    fn multiply(&self, rows: &[Range<usize>; STREAMS], inputs: &[Strip], sums: &mut [Sums]);
     /// The same strip of consecutive rows.
     fn unpack(&self, first_row: usize, strip: usize, targets: &mut [Strip]);
 }
@@ -71,20 +78,33 @@ impl<V: Simd, D: Decoder<V>> ShortRows<'_, V, D> {
     }
 }
 
-impl<V: Simd, D: Decoder<V>> StripProduct<V> for ShortRows<'_, V, D> {
+impl<V: Simd, D: Decoder<V>, const TOKENS: usize> StripProduct<V, TOKENS> for ShortRows<'_, V, D> {
     const STRIP_BYTES: usize = D::STRIP_BYTES;
 
     #[inline(always)]
-    fn add_strips(&self, row: usize, first: usize, inputs: &[Strip], mut total: V::Floats) -> V::Floats {
+    fn add_strips(
+        &self,
+        row: usize,
+        first: usize,
+        inputs: &[[Strip; TOKENS]],
+        totals: &mut [V::Floats; TOKENS],
+    ) {
         let v = self.v;
         let all_groups = self.groups();
         let mut codes = self.codes(row, first);
-        for (strip, input) in (first..).zip(inputs) {
+        let mut running = *totals;
+        for (strip, inputs) in (first..).zip(inputs) {
             for line in 0..D::STRIP_BYTES.div_ceil(64) {
                 prefetch::<true>(codes, PREFETCH_BYTES + 64 * line);
             }
             let groups = all_groups - strip * GROUPS;
-            let mut sink = Product { v, input, words: v.shorts(0), scaled: v.zero(), total };
+            let mut sink = Product {
+                v,
+                inputs,
+                words: [v.shorts(0); TOKENS],
+                scaled: [v.zero(); TOKENS],
+                totals: running,
+            };
             // A whole strip's loops unroll.
             if groups >= GROUPS || D::IS_ONE_BLOCK {
                 let own;
@@ -93,43 +113,46 @@ impl<V: Simd, D: Decoder<V>> StripProduct<V> for ShortRows<'_, V, D> {
             } else {
                 self.decoder.strip(v, codes, Place { row, strip, groups }, &mut sink);
             }
-            total = v.fma(sink.scaled, v.splat(input.scales[0]), sink.total);
+            for (token, total) in running.iter_mut().enumerate() {
+                *total = v.fma(sink.scaled[token], v.splat(inputs[token].scales[0]), sink.totals[token]);
+            }
         }
-        total
+        *totals = running;
     }
 }
 
-pub trait StripProduct<V: Simd> {
+pub trait StripProduct<V: Simd, const TOKENS: usize> {
     const STRIP_BYTES: usize;
 
-    /// Adds a row's strips from the `first`, times these inputs, to a total that is still in lanes.
-    fn add_strips(&self, row: usize, first: usize, inputs: &[Strip], total: V::Floats) -> V::Floats;
+    /// Adds a row's strips from the `first`, times these inputs, to totals that are still in lanes.
+    fn add_strips(
+        &self,
+        row: usize,
+        first: usize,
+        inputs: &[[Strip; TOKENS]],
+        totals: &mut [V::Floats; TOKENS],
+    );
 
     #[inline(always)]
-    fn multiply_streams(
-        &self,
-        v: V,
-        rows: &[Range<usize>; STREAMS],
-        input: &[Strip],
-    ) -> [[f32; LANES]; STREAMS] {
+    fn multiply_streams(&self, v: V, rows: &[Range<usize>; STREAMS], inputs: &[Strip], sums: &mut [Sums]) {
         v.enable(
             #[inline(always)]
             || {
                 let turn_strips = (TURN_BYTES / Self::STRIP_BYTES.max(1)).max(1);
-                let mut sums = [[0.0; LANES]; STREAMS];
                 for offset in 0..rows[0].len().min(LANES) {
                     let streams = rows.iter().take_while(|rows| offset < rows.len()).count();
-                    let mut totals = [v.zero(); STREAMS];
-                    for (turn, inputs) in input.chunks(turn_strips).enumerate() {
-                        for (total, rows) in totals.iter_mut().zip(&rows[..streams]) {
-                            *total = self.add_strips(rows.start + offset, turn * turn_strips, inputs, *total);
+                    let mut totals = [[v.zero(); TOKENS]; STREAMS];
+                    for (turn, inputs) in inputs.as_chunks().0.chunks(turn_strips).enumerate() {
+                        for (totals, rows) in totals.iter_mut().zip(&rows[..streams]) {
+                            self.add_strips(rows.start + offset, turn * turn_strips, inputs, totals);
                         }
                     }
-                    for (sums, total) in sums.iter_mut().zip(totals) {
-                        sums[offset] = v.sum(total);
+                    for (token, sums) in sums[..TOKENS].iter_mut().enumerate() {
+                        for (sums, totals) in sums.iter_mut().zip(&totals) {
+                            sums[offset] = v.sum(totals[token]);
+                        }
                     }
                 }
-                sums
             },
         )
     }
@@ -140,8 +163,12 @@ impl<V: Simd, D: Decoder<V>> Rows for ShortRows<'_, V, D> {
         D::FORM
     }
 
-    fn multiply(&self, rows: &[Range<usize>; STREAMS], input: &[Strip]) -> [[f32; LANES]; STREAMS] {
-        self.multiply_streams(self.v, rows, input)
+    fn multiply(&self, rows: &[Range<usize>; STREAMS], inputs: &[Strip], sums: &mut [Sums]) {
+        if V::IS_WIDE && sums.len() == FEW_TOKENS {
+            StripProduct::<V, FEW_TOKENS>::multiply_streams(self, self.v, rows, inputs, sums)
+        } else {
+            StripProduct::<V, 1>::multiply_streams(self, self.v, rows, inputs, sums)
+        }
     }
 
     fn unpack(&self, first_row: usize, strip: usize, targets: &mut [Strip]) {
@@ -163,33 +190,39 @@ impl<V: Simd, D: Decoder<V>> Rows for ShortRows<'_, V, D> {
     }
 }
 
-struct Product<'a, V: Simd> {
+struct Product<'a, V: Simd, const TOKENS: usize> {
     v: V,
-    input: &'a Strip,
+    inputs: &'a [Strip; TOKENS],
     /// The span's sums.
-    words: V::Ints,
+    words: [V::Ints; TOKENS],
     /// The strip's, before the input's scale.
-    scaled: V::Floats,
+    scaled: [V::Floats; TOKENS],
     /// The row's.
-    total: V::Floats,
+    totals: [V::Floats; TOKENS],
 }
 
-impl<V: Simd> Sink<V> for Product<'_, V> {
+impl<V: Simd, const TOKENS: usize> Sink<V> for Product<'_, V, TOKENS> {
     #[inline(always)]
     fn group(&mut self, index: usize, shorts: V::Ints) {
-        let input: &[V::Ints; STRIP / LANES] = cast_ref(&self.input.words);
-        self.words = self.v.dot_shorts(self.words, shorts, input[index]);
+        for token in 0..TOKENS {
+            let input: &[V::Ints; STRIP / LANES] = cast_ref(&self.inputs[token].words);
+            self.words[token] = self.v.dot_shorts(self.words[token], shorts, input[index]);
+        }
     }
 
     #[inline(always)]
     fn scale(&mut self, _: usize, scale: V::Floats) {
-        self.scaled = self.v.fma(self.v.to_floats(self.words), scale, self.scaled);
-        self.words = self.v.shorts(0);
+        for token in 0..TOKENS {
+            self.scaled[token] = self.v.fma(self.v.to_floats(self.words[token]), scale, self.scaled[token]);
+            self.words[token] = self.v.shorts(0);
+        }
     }
 
     #[inline(always)]
     fn minimums(&mut self, minimums: V::Floats) {
-        self.total = self.v.fma(minimums, cast(self.input.minimums), self.total);
+        for token in 0..TOKENS {
+            self.totals[token] = self.v.fma(minimums, cast(self.inputs[token].minimums), self.totals[token]);
+        }
     }
 }
 
