@@ -34,7 +34,9 @@ def shares(sluice: Sluice, model: str, vram: str, link_limit: str, rounds: int) 
         auto = medians.pop("auto")
         best = min(medians, key=lambda share: medians[share])
         print(
-            f"{rows} rows: auto takes {auto:.3f} s, {auto / medians[best]:.2f}x the best share ({best});",
-            f"share 0 takes {medians['0'] / auto:.1f}x that, and plan predicts {predicted['seconds'] / auto:.2f}x",
+            f"{rows} rows: auto takes {auto:.3f} s,",
+            f"{auto / medians[best]:.2f}x the best share ({best});",
+            f"share 0 takes {medians['0'] / auto:.1f}x that,",
+            f"and plan predicts {predicted['seconds'] / auto:.2f}x",
             flush=True,
         )

@@ -15,6 +15,7 @@ from . import (
     gguf_fixtures,
     mtp,
     pictures,
+    precision,
     quantize,
     quantize_fixtures,
     reference,
@@ -96,6 +97,12 @@ def check_compressed(args: argparse.Namespace) -> None:
     compare.compressed(args.sluice, folder, args.kind, args.head, args.scratch)
 
 
+def compare_precisions(args: argparse.Namespace) -> None:
+    folder = checkpoint.locate(args.model)
+    text = Path(__file__).with_name("sample.txt")
+    precision.compare(args.sluice, folder, args.gguf, args.llama_perplexity, text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m scripts.oracle")
     parser.add_argument("--threads", type=int, default=1, help="torch threads (default: 1)")
@@ -158,6 +165,13 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("kind", choices=["4bit", "8bit"])
     command.add_argument("--head", action="store_true", help="with --compress-head")
     command.set_defaults(run=check_compressed)
+
+    summary = "measure the CPU's precisions and llama.cpp against transformers"
+    command = commands.add_parser("precision", parents=[binary], help=summary)
+    command.add_argument("model", help=f"for its tokenizer: {MODEL_HELP}")
+    command.add_argument("gguf", type=Path)
+    command.add_argument("llama_perplexity", type=Path)
+    command.set_defaults(run=compare_precisions)
     return parser
 
 

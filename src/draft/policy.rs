@@ -28,7 +28,9 @@ impl Cost {
     pub fn of(seconds: f64, counts: &Counts, dense_bytes: u64) -> Self {
         let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
         let stalled = (seconds - counts.kernel_seconds()).min(counts.stall_seconds).max(0.0);
-        let uploaded = share(counts.expert_bytes - counts.expert_vram_bytes, counts.upload_bytes).min(1.0);
+        let uploaded =
+            share(counts.expert_bytes - counts.expert_vram_bytes, counts.upload_bytes.max(counts.read_bytes))
+                .min(1.0);
         let computed = share(counts.expert_bytes, counts.expert_bytes + dense_bytes);
         Self {
             seconds,

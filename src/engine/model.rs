@@ -136,10 +136,11 @@ impl Model {
         if is_cpu
             && (settings.vram_bytes.take().is_some()
                 | settings.upload.take().is_some()
-                | settings.link_limit.take().is_some())
+                | settings.link_limit.take().is_some()
+                | settings.cpu_share.take().is_some_and(|share| share < 1.0))
         {
             tracing::warn!(
-                "--vram, --upload and --link-limit mean nothing to the CPU; --ram caps the weights that it keeps"
+                "--vram, --upload, --link-limit and --cpu-share mean nothing to the CPU alone; --ram caps the weights that it keeps"
             );
         }
         let machine = machine(&settings);

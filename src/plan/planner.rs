@@ -18,7 +18,7 @@ use crate::{
     error::{Error, Result},
     model::Weights,
     program::Program,
-    size::{KIB, MIB},
+    size::{KIB, MIB, Size},
 };
 
 const CHUNK_ROWS: [u32; 4] = [256, 128, 64, MIN_ROWS];
@@ -108,6 +108,12 @@ impl Planner {
         if minimum_bytes <= self.machine.vram_bytes {
             return Error::OutOfMemory(format!(
                 "VRAM and RAM together cannot hold the cache for {purpose}; lower --context"
+            ));
+        }
+        if self.machine.is_cpu {
+            let [needed, free] = [minimum_bytes, self.machine.vram_bytes].map(Size);
+            return Error::OutOfMemory(format!(
+                "{purpose} needs {needed} of RAM, and only {free} is to be had"
             ));
         }
         let drafter_bytes = self.machine.drafter_bytes;

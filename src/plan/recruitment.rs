@@ -19,6 +19,9 @@ impl Planner {
         }
         if let Some(share) = settings.cpu_share {
             self.help = (share > 0.0).then_some(Help::Share(share));
+            if self.help.is_some() && self.settings.layers_per_batch.take().is_some() {
+                tracing::warn!("--layers-per-batch is ignored, since the CPU takes its share by half layers");
+            }
             return false;
         }
         settings.mode == Mode::Auto

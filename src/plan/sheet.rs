@@ -37,6 +37,11 @@ pub struct Sheet {
     pub fast_cpu: KernelRates,
 }
 
+#[derive(Deserialize)]
+struct Versioned {
+    format: u32,
+}
+
 impl Sheet {
     pub fn find(name: &str) -> Result<Self> {
         if let Some((_, preset)) = PRESETS.iter().find(|preset| preset.0.eq_ignore_ascii_case(name)) {
@@ -53,11 +58,12 @@ impl Sheet {
                 "{name} describes no machine: {problem}; `sluice bench link --save` writes such a file"
             ))
         };
-        let fields = small_file::read_object(Path::new(name))?;
-        if let Some(format) = fields.get("format").filter(|format| **format != SHEET_FORMAT) {
+        let bytes = small_file::read(Path::new(name))?.unwrap_or_default();
+        let Versioned { format } = serde_json::from_slice(&bytes).map_err(|error| wrong(&error))?;
+        if format != SHEET_FORMAT {
             return Err(wrong(&format!("its format is {format}, and this version reads {SHEET_FORMAT}")));
         }
-        let sheet: Self = serde_json::from_value(fields.into()).map_err(|error| wrong(&error))?;
+        let sheet: Self = serde_json::from_slice(&bytes).map_err(|error| wrong(&error))?;
         let is_possible =
             [Precision::Exact, Precision::Fast].iter().all(|&each| sheet.rates_at(each).are_possible())
                 && sheet.ram_bytes.max(sheet.vram_bytes.unwrap_or(0)) <= MAX_BYTES;

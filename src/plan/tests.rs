@@ -125,6 +125,9 @@ fn check_budgets(planner: &Planner, plan: &Plan) {
 /// The CPU runs no stage that has anything in VRAM, and the GPU streams none that has.
 fn check_division(planner: &Planner, plan: &Plan) {
     let processors = planner.division(plan).processors(Load::prompt(plan.capacity.rows));
+    if matches!(planner.help, Some(Help::Share(1.0))) {
+        assert!(processors.chunk_by(|a, b| a == b).count() <= 3, "the residents are one run");
+    }
     for (index, (stage, processor)) in planner.program.stages_and_head().zip(processors).enumerate() {
         let tiers = &plan.dense.tiers[plan.dense.buckets.spanning(stage.matrices())];
         let resident = tiers.iter().filter(|&&tier| tier == Tier::Vram).count();

@@ -81,6 +81,8 @@ impl Serialize for Format {
 impl<'de> Deserialize<'de> for Format {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let name = String::deserialize(deserializer)?;
-        Self::all().find(|format| format.name() == name).ok_or_else(|| D::Error::custom("no such format"))
+        Self::all()
+            .find(|format| format.name() == name)
+            .ok_or_else(|| D::Error::custom(format!("no weight format is named {name}")))
     }
 }

@@ -280,7 +280,7 @@ impl Runtime {
             prefetch: !settings.no_prefetch,
             fill_caching,
             disk_caching,
-            is_helper: false,
+            is_for_cpu: machine.is_cpu,
         };
         tiers.grow(backends, plan, options, machine.max_binding_bytes)?;
         Ok((workspaces, directory))

@@ -133,7 +133,10 @@ impl Subject {
         measure_once(&**device, &subject, conditions, || {
             let harness = match harness {
                 Some(harness) => harness,
-                None => harness.insert(Harness::new(&apart_from_the_engine(device)?, interrupt)?),
+                None => {
+                    tracing::info!("timing {}, which should be idle; the result is kept", device.info().name);
+                    harness.insert(Harness::new(&apart_from_the_engine(device)?, interrupt)?)
+                }
             };
             let outcome = measure(harness);
             harness.backend.release_buffers().and(outcome)

@@ -44,8 +44,8 @@ pub struct StreamOptions {
     pub fill_caching: Caching,
     /// For those that are read on every pass.
     pub disk_caching: Caching,
-    /// It serves a helping CPU, so nothing crosses the link.
-    pub is_helper: bool,
+    /// It serves the CPU, so nothing crosses the link.
+    pub is_for_cpu: bool,
 }
 
 impl Default for StreamOptions {
@@ -58,7 +58,7 @@ impl Default for StreamOptions {
             prefetch: true,
             fill_caching: Caching::Cached,
             disk_caching: Caching::Cached,
-            is_helper: false,
+            is_for_cpu: false,
         }
     }
 }
@@ -320,7 +320,7 @@ impl Streamer {
             }
         };
         let planned = &layout.buckets.buckets[bucket];
-        if !options.is_helper {
+        if !options.is_for_cpu {
             backend.monitor().trace.count(|counts| counts.upload_bytes += planned.stored_bytes);
         }
         // A block that may pass to another bucket must stay the readers' to write.
@@ -423,7 +423,7 @@ impl Streamer {
         // bucket has one read at a time, and its RAM block is pinned only once it is filled.
         let pending =
             unsafe { self.readers.fetch(&self.layout.buckets, bucket, Route { read, ram, target }) };
-        let link = self.readers.link.as_ref().filter(|_| !self.options.is_helper);
+        let link = self.readers.link.as_ref().filter(|_| !self.options.is_for_cpu);
         let arrival = link.map(|link| link.reserve(self.layout.buckets.buckets[bucket].stored_bytes));
         self.prefetches.push_back(Prefetch { bucket, staging, pending, arrival });
         self.cursor = bucket + 1;

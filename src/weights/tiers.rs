@@ -116,7 +116,7 @@ impl Tiers {
         experts.allocate_transit(backends.main, options)?;
         self.expert_cache.grow(experts, backends.main, max_binding_bytes)?;
         let Some(cpu) = backends.helper.as_deref().filter(|_| plan.is_helped) else { return Ok(()) };
-        let options = StreamOptions { upload: Upload::Mapped, is_helper: true, ..options };
+        let options = StreamOptions { upload: Upload::Mapped, is_for_cpu: true, ..options };
         let [dense, experts] = [&plan.dense, &plan.experts].map(|layout| {
             let mut streamer = Streamer::new(self.readers.clone(), layout.for_helper(), Order::default());
             streamer.allocate_transit(cpu, options).map(|()| streamer)

@@ -62,6 +62,7 @@ fn ram_caps_the_weights_of_the_model_and_its_drafter() {
     let placement = |flags: &[&str]| {
         let report: Value = ask(WIDE, "raw-40", flags).finish().json();
         check(WIDE, &case(WIDE, "raw-40"), &report);
+        assert_eq!(report["profile"]["upload_bytes"], 0);
         ["ram_bytes", "disk_bytes"].map(|tier| report["placement"][tier].as_u64().unwrap())
     };
     let [whole, none] = placement(&[]);

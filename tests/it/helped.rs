@@ -96,13 +96,16 @@ fn a_saved_machine_is_read_back_and_a_damaged_one_is_refused() {
     sluice(&["bench", "link", "--device", "cpu", "--size", "0", "--save", name]).finish().succeeded();
     assert_eq!(plan(&["--json", "--machine", name]).finish().json()["bottleneck"], "cpu");
 
-    let sound: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    fs::write(&path, [b"\xef\xbb\xbf", &fs::read(&path).unwrap()[..]].concat()).unwrap();
+    plan(&["--machine", name]).finish().succeeded();
+    let sound: Value = serde_json::from_slice(&fs::read(&path).unwrap()[3..]).unwrap();
     for (pointer, value, words) in [
         ("/format", json!(2), "its format is 2"),
         ("/rates/ram_bytes_per_second", json!(0), "impossible"),
         ("/rates/cpu/products", json!({}), "impossible"),
         ("/ram_bytes", json!(u64::MAX), "impossible"),
-        ("/rates", json!(null), "describes no machine"),
+        ("/rates", json!(null), "line 1 column"),
+        ("/ram_bytes", json!(32), "of RAM, and only"),
     ] {
         let mut damaged = sound.clone();
         *damaged.pointer_mut(pointer).unwrap() = value;

@@ -49,6 +49,10 @@ struct Report {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    if let Some(path) = &args.save {
+        // A bad path fails before the wait, and an old file stays whole until then.
+        std::fs::File::options().create(true).append(true).open(path).map_err(Error::io("write", path))?;
+    }
     let device = output::open_device(&args.device.choice())?;
     let mut harness = Harness::new(&device, &INTERRUPT)?;
     let folder = args.dir.clone().or_else(system::cache_folder).unwrap_or_else(|| ".".into());

@@ -10,7 +10,6 @@ use crate::{
     },
     cli::{flags::ModelFlags, outcome::Outcome, output},
     engine::Options,
-    error::Error,
     plan::Mode,
     size::Size,
 };
@@ -85,9 +84,7 @@ pub fn run(args: &Args) -> Outcome {
             _ => Options { mode: Mode::Stream, no_prefetch: setup == Setup::NoPrefetch, ..given.clone() },
         };
         match measure(&args.model.model, &device, &options, work) {
-            Err(error @ Error::BudgetTooSmall { .. })
-                if setup == Setup::Resident && args.setups.len() > 1 =>
-            {
+            Err(error) if error.is_lack_of_memory() && setup == Setup::Resident && args.setups.len() > 1 => {
                 output::note(format_args!("resident is left out: {error}"));
             }
             rates => results.push(Row { setup, rates: rates? }),
@@ -124,7 +121,7 @@ pub fn run(args: &Args) -> Outcome {
         "decode tokens/s",
         "read/pass",
         "uploaded/pass",
-        "GPU s/pass",
+        "kernels s/pass",
         "stall s/pass",
     ];
     Ok(output::print_table(&header, &Vec::from_iter(rows))?)
