@@ -4,11 +4,11 @@ import statistics
 
 from .binary import Sluice
 
-SHARES = ("auto", "0", "0.25", "0.5", "0.75", "1")
+SHARES = ("auto", "0", "0.5", "0.75", "1")
 
 
 def shares(sluice: Sluice, model: str, vram: str, link_limit: str, rounds: int) -> None:
-    """The shares take turns. One that is less than half as fast as the best gets a single turn."""
+    """The shares take turns. One that is half as slow again as the best gets a single turn."""
     flags = ("--vram", vram, "--link-limit", link_limit, "--draft", "none")
     plan = sluice("plan", model, *flags)
     placement = plan["placement"]
@@ -28,7 +28,7 @@ def shares(sluice: Sluice, model: str, vram: str, link_limit: str, rounds: int) 
         quickest = min(own[0] for own in times.values())
         for _ in range(rounds - 1):
             for share, own in times.items():
-                if own[0] < 2 * quickest or share == "auto":
+                if own[0] < 1.5 * quickest or share == "auto":
                     own.append(seconds(rows, share))
         medians = {share: statistics.median(own) for share, own in times.items()}
         auto = medians.pop("auto")

@@ -56,7 +56,7 @@ pub fn forecast(planner: &Planner, plan: &Plan, rates: &Rates, most_tokens: u32)
             plan => plan?,
         };
         let count = rows.div_ceil(plan.capacity.rows);
-        let load = Load { context: rows / 2, ..Load::prompt(rows.div_ceil(count)) };
+        let load = Load { rows: rows.div_ceil(count), ..Load::prompt(rows) };
         let each = planner.division(&plan).predict(rates, load);
         let mut cost = PassCost::default();
         (0..count).for_each(|_| cost.add(&each));

@@ -31,7 +31,7 @@ pub use machine::Machine;
 pub use outcome::Plan;
 pub use placement::{Layout, Tier, place};
 pub use planner::Planner;
-pub use rates::{DiskRates, GpuRates, KernelRates, LinkRates, RATED_ROWS, Rates};
+pub use rates::{AttentionRates, DiskRates, GpuRates, KernelRates, LinkRates, RATED_ROWS, Rates};
 pub use scratch::Scratch;
 pub use settings::{Mode, PageCache, Settings};
 pub use sheet::{SHEET_FORMAT, Sheet};

@@ -32,7 +32,17 @@ pub struct GpuRates {
 pub struct KernelRates {
     /// Multiply-adds a second, for each of [`RATED_ROWS`].
     pub products: BTreeMap<Format, [f64; RATED_ROWS.len()]>,
+    pub attention: AttentionRates,
     pub dispatch_seconds: f64,
+}
+
+/// Recurrent layers are taken to reach the same.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct AttentionRates {
+    /// For one row.
+    pub bytes_per_second: f64,
+    /// For many.
+    pub multiply_adds_per_second: f64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -63,7 +73,12 @@ impl Rates {
         let links =
             self.gpu.iter().flat_map(|gpu| [gpu.link.bytes_per_second, gpu.link.copied_bytes_per_second]);
         let products = kernels().flat_map(|kernels| kernels.products.values().flatten().copied());
-        let mut rates = links.chain(products).chain([self.ram_bytes_per_second, self.disk.bytes_per_second]);
+        let attention = kernels()
+            .flat_map(|own| [own.attention.bytes_per_second, own.attention.multiply_adds_per_second]);
+        let mut rates = links
+            .chain(products)
+            .chain(attention)
+            .chain([self.ram_bytes_per_second, self.disk.bytes_per_second]);
         let mut delays = kernels()
             .map(|kernels| kernels.dispatch_seconds)
             .chain(self.gpu.iter().map(|gpu| gpu.hand_over_seconds));
@@ -93,10 +108,7 @@ impl KernelRates {
         weights * seconds_a_weight
     }
 
-    /// Attention and its like, which are taken to reach half of the products' arithmetic.
     pub fn cache_seconds(&self, bytes: f64, multiply_adds: f64) -> f64 {
-        let read = self.products.iter().map(|(format, rates)| rates[0] * f64::from(format.bits()) / 8.0);
-        let multiplied = self.products.values().flatten().copied();
-        (bytes / read.fold(1.0, f64::max)).max(2.0 * multiply_adds / multiplied.fold(1.0, f64::max))
+        (bytes / self.attention.bytes_per_second).max(multiply_adds / self.attention.multiply_adds_per_second)
     }
 }

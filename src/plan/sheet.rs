@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     machine::Machine,
-    rates::{DiskRates, GpuRates, KernelRates, LinkRates, RATED_ROWS, Rates},
+    rates::{AttentionRates, DiskRates, GpuRates, KernelRates, LinkRates, RATED_ROWS, Rates},
     settings::Settings,
 };
 use crate::{
@@ -107,7 +107,11 @@ fn roofline(
         };
         (format, RATED_ROWS.map(rate))
     };
-    KernelRates { products: Format::all().map(curve).collect(), dispatch_seconds }
+    let attention = AttentionRates {
+        bytes_per_second: bytes_per_second / 2.0,
+        multiply_adds_per_second: multiply_adds_per_second(1) / 3.0,
+    };
+    KernelRates { products: Format::all().map(curve).collect(), attention, dispatch_seconds }
 }
 
 /// The figures of a preset, which docs/sharing.md explains.

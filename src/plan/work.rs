@@ -19,13 +19,13 @@ pub struct Load {
     pub rows: u32,
     pub logit_rows: u32,
     pub sequences: u32,
-    /// The tokens of the average sequence, with these rows.
+    /// The tokens that the average row sees.
     pub context: u32,
 }
 
 impl Load {
     pub fn prompt(rows: u32) -> Self {
-        Self { rows, logit_rows: 1, sequences: 1, context: rows }
+        Self { rows, logit_rows: 1, sequences: 1, context: rows / 2 }
     }
 
     /// One sequence's token and its drafts.

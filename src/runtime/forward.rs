@@ -102,7 +102,7 @@ impl Forward<'_> {
             logit_rows: logit_rows as u32,
             sequences: runs.len() as u32,
             // In steps, since each change of the division costs what was prefetched.
-            context: ((cached + rows) / runs.len().max(1)).next_multiple_of(256) as u32,
+            context: ((cached + rows / 2) / runs.len().max(1)).next_multiple_of(256) as u32,
         }
     }
 

@@ -10,6 +10,7 @@ use super::timing::seconds_per_call;
 use crate::{
     backend::{Device, Read, Upload, cpu::CpuDevice, gpu::GpuDevice},
     check::{
+        attention::AttentionCase,
         case::Harness,
         products::{DeviceMatrix, ProductCase},
         rowwise,
@@ -18,8 +19,10 @@ use crate::{
     checkpoint::Caching,
     error::{Error, Result},
     model::Weights,
-    plan::{DiskRates, GpuRates, KernelRates, LinkRates, Plan, Planner, RATED_ROWS, Rates, Tier},
-    program::Combine,
+    plan::{
+        AttentionRates, DiskRates, GpuRates, KernelRates, LinkRates, Plan, Planner, RATED_ROWS, Rates, Tier,
+    },
+    program::{AttentionShape, Combine},
     quant::Format,
     size::MIB,
     trace::Monitor,
@@ -153,7 +156,12 @@ impl Subject {
                 self.measure(conditions, |harness| product_rates(harness, format, cols, room_bytes))?,
             );
         }
-        Ok(KernelRates { products, dispatch_seconds: self.measure("dispatch".into(), dispatch_seconds)? })
+        let attention = self.measure("attention".into(), attention_rates)?;
+        Ok(KernelRates {
+            products,
+            attention,
+            dispatch_seconds: self.measure("dispatch".into(), dispatch_seconds)?,
+        })
     }
 
     fn ram_rate(&mut self) -> Result<f64> {
@@ -235,6 +243,22 @@ fn product_rates(
         *rate = f64::from(rows) * f64::from(cols) * f64::from(tokens) / seconds;
     }
     Ok(rates)
+}
+
+fn attention_rates(harness: &mut Harness) -> Result<AttentionRates> {
+    const SHAPE: AttentionShape = AttentionShape { heads: 16, kv_heads: 4, head_width: 128, window: None };
+    // Of the keys and values that each row sees in each head.
+    let mut values_a_second = |cached: u32, rows: u32| -> Result<f64> {
+        let case = AttentionCase::new(SHAPE, &[(cached, rows)]).build(harness)?;
+        case.run(&mut *harness.backend, 0)?;
+        let seconds =
+            seconds_per_call(&mut *harness.backend, PROBE, |backend, turn| case.run(backend, turn))?;
+        Ok(f64::from(2 * SHAPE.head_width * rows * (cached + rows / 2)) / seconds)
+    };
+    Ok(AttentionRates {
+        bytes_per_second: values_a_second(2048, 1)? * f64::from(2 * SHAPE.kv_heads),
+        multiply_adds_per_second: values_a_second(256, 64)? * f64::from(SHAPE.heads),
+    })
 }
 
 /// By the wall clock, since the host's share of a dispatch counts too.

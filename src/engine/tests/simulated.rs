@@ -121,7 +121,7 @@ impl Simulation {
             let mut encoded = engine.model.encode_text(&request).unwrap();
             encoded.ids = vec![max_tokens as u32; PROMPT_TOKENS];
             engine.submit(&request, encoded).unwrap();
-            measure(engine, &machine, &rates, 1, Load { context: 256, ..Load::prompt(PROMPT_TOKENS as u32) })
+            measure(engine, &machine, &rates, 1, Load::prompt(PROMPT_TOKENS as u32))
         };
         ask(&mut engine, 1);
         let prompt = ask(&mut engine, 400);
