@@ -1,17 +1,17 @@
 //! Runs each kernel at one level.
 
-use crate::backend::buffer::Buffer;
 use std::{hint::black_box, sync::Arc};
 
-use super::{attention, decode::STREAMS, product, recurrent, rowwise, workers::Workers};
-use crate::backend::info::Precision;
+use super::{attention, product, recurrent, rowwise, workers::Workers};
 use crate::backend::{
+    buffer::Buffer,
     cpu::{
         memory::view,
         pool::Pool,
         scalar,
-        simd::{LANES, Level, PREFETCH_BYTES, Simd, Vector, WithSimd, prefetch},
+        simd::{LANES, Level, READING, Reading, Simd, Vector, WithSimd, prefetch},
     },
+    info::Precision,
     kernel::Kernel,
 };
 
@@ -43,12 +43,13 @@ impl Kernels {
             let bytes = view::<u8>(buffer);
             let bytes = &*bytes;
             const TASK_BYTES: usize = 1 << 20;
-            let stream_bytes = TASK_BYTES / STREAMS;
+            let Reading { streams, prefetch_bytes } = *READING;
+            let stream_bytes = TASK_BYTES / streams;
             self.pool.run(bytes.len() / TASK_BYTES, &|task| {
                 let mut all = 0;
                 for line in (task * TASK_BYTES..).step_by(64).take(stream_bytes / 64) {
-                    for stream in 0..STREAMS {
-                        prefetch::<true>(bytes, line + stream * stream_bytes + PREFETCH_BYTES);
+                    for stream in 0..streams {
+                        prefetch::<true>(bytes, line + stream * stream_bytes + prefetch_bytes);
                         all ^= bytes[line + stream * stream_bytes];
                     }
                 }

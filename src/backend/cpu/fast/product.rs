@@ -16,7 +16,7 @@ use crate::{
         cpu::{
             memory::{view, view_mut, with_tile},
             parts::{Band, Parts},
-            simd::{LANES, Simd, Vector, prefetch},
+            simd::{LANES, READING, Simd, Vector, prefetch},
         },
         kernel::Product,
     },
@@ -58,7 +58,7 @@ pub fn multiply<V: Simd>(mut workers: Workers<V>, product: &Product) {
         let operands =
             Operands { v, tile, rows, first_column: columns.start, bias, combine: product.combine };
         if tokens <= operands.tokens_at_once() || product.is_token_by_token {
-            let step = (TASK_BYTES / STREAMS / operands.row_bytes()).max(1).next_multiple_of(LANES);
+            let step = (TASK_BYTES / READING.streams / operands.row_bytes()).max(1).next_multiple_of(LANES);
             operands.by_rows(
                 &mut workers,
                 &input[..tokens * cols],
@@ -103,7 +103,7 @@ impl<V: Simd> Operands<'_, V> {
                 None => *target = Strip::zeroed(),
             }
         }
-        let tasks = output.count().div_ceil(STREAMS);
+        let tasks = output.count().div_ceil(READING.streams);
         workers.pool.run(tasks, &|task| {
             // A thread's next task goes on where each of these ends.
             let mut bands: [_; STREAMS] = from_fn(|stream| {

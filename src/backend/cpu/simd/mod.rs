@@ -8,7 +8,9 @@ mod level;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod reading;
 mod vector;
 
 pub use level::{Level, WithSimd};
-pub use vector::{LANES, PREFETCH_BYTES, Simd, Vector, padded, prefetch};
+pub use reading::{READING, Reading};
+pub use vector::{LANES, Simd, Vector, padded, prefetch};

@@ -7,9 +7,6 @@ use crate::program::Combine;
 /// Of 32 bits.
 pub const LANES: usize = 16;
 
-/// The hardware's own prefetching stops at each page, and runs too little ahead for one core to fill the bus.
-pub const PREFETCH_BYTES: usize = 2048;
-
 /// A vector in memory, within one cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]

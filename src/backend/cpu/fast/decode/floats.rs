@@ -7,7 +7,7 @@ use super::rows::{Rows, STREAMS, StripProduct, Sums, at};
 use crate::{
     backend::cpu::{
         fast::strip::{Form, GROUPS, STRIP, Strip},
-        simd::{LANES, PREFETCH_BYTES, Simd, prefetch},
+        simd::{LANES, READING, Simd, prefetch},
     },
     quant::{
         BlockType, Tile,
@@ -154,9 +154,10 @@ impl<V: Simd, D: FloatDecoder> FloatRows<'_, V, D> {
         let input: &[[V::Floats; 2]; GROUPS] = cast_ref(&input.words);
         let (codes, groups) = self.codes(row, strip);
         let mut totals = [total, v.zero()];
+        let ahead = READING.prefetch_bytes;
         for (group, input) in input.iter().enumerate().take(groups) {
             for line in 0..D::GROUP_BYTES.div_ceil(64) {
-                prefetch::<true>(codes, PREFETCH_BYTES + group * D::GROUP_BYTES + 64 * line);
+                prefetch::<true>(codes, ahead + group * D::GROUP_BYTES + 64 * line);
             }
             let [first, second] = D::group(v, &self.tile, codes, row, strip, group);
             totals = [v.fma(first, input[0], totals[0]), v.fma(second, input[1], totals[1])];

@@ -6,12 +6,12 @@ use std::ops::Range;
 use crate::{
     backend::cpu::{
         fast::strip::{Form, GROUPS, STRIP, Strip},
-        simd::{LANES, PREFETCH_BYTES, Simd, prefetch},
+        simd::{LANES, READING, Simd, prefetch},
     },
     quant::{Tile, ggml::GROUP},
 };
 
-/// A core reads a quarter faster from so many places in turn than from one.
+/// The most places from which a core reads in turn.
 pub const STREAMS: usize = 4;
 
 /// So many tokens can take a quantized weight straight from its decoder.
@@ -93,9 +93,10 @@ impl<V: Simd, D: Decoder<V>, const TOKENS: usize> StripProduct<V, TOKENS> for Sh
         let all_groups = self.groups();
         let mut codes = self.codes(row, first);
         let mut running = *totals;
+        let ahead = READING.prefetch_bytes;
         for (strip, inputs) in (first..).zip(inputs) {
             for line in 0..D::STRIP_BYTES.div_ceil(64) {
-                prefetch::<true>(codes, PREFETCH_BYTES + 64 * line);
+                prefetch::<true>(codes, ahead + 64 * line);
             }
             let groups = all_groups - strip * GROUPS;
             let mut sink = Product {
