@@ -183,11 +183,11 @@ impl Checker<'_> {
         if format.col_step() == 1 { self.products(format, true, &in_use) } else { Ok(()) }
     }
 
-    pub fn everything(&mut self, all: bool) -> Result<()> {
+    pub fn everything(&mut self, formats: &[Format], all: bool) -> Result<()> {
         if all && self.harness.device.traits().is_cpu {
             return self.every_level();
         }
-        Format::all().try_for_each(|format| self.format(format, all))?;
+        formats.iter().copied().try_for_each(|format| self.format(format, all))?;
         self.other_kernels()?;
         self.uploads()
     }

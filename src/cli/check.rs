@@ -16,6 +16,7 @@ use crate::{
     engine::Options,
     error::Error,
     oracle::Setup,
+    quant::Format,
 };
 
 #[derive(clap::Args)]
@@ -23,6 +24,9 @@ pub struct Args {
     /// Also prove the variants that tuning could choose
     #[arg(long)]
     all: bool,
+    /// Prove the products for these weight formats only, such as nf4,q4_k [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = format, conflicts_with = "all")]
+    formats: Vec<Format>,
     /// Also run the tiny models in this folder, the repository's tests/data/fixtures, against their answers
     #[arg(long, value_name = "DIR")]
     fixtures: Option<PathBuf>,
@@ -34,6 +38,13 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     device: DeviceFlags,
+}
+
+fn format(name: &str) -> Result<Format, String> {
+    let names = || Vec::from_iter(Format::all().map(Format::name)).join(", ");
+    Format::all()
+        .find(|format| format.name().eq_ignore_ascii_case(name))
+        .ok_or_else(|| format!("expected {}", names()))
 }
 
 #[derive(Serialize)]
@@ -62,7 +73,8 @@ pub fn run(args: &Args) -> Outcome {
         findings: Vec::new(),
         on_finding: &mut on_finding,
     };
-    let finished = checker.everything(args.all);
+    let formats = if args.formats.is_empty() { Format::all().collect() } else { args.formats.clone() };
+    let finished = checker.everything(&formats, args.all);
     let options = Options { interrupt: INTERRUPT.clone(), ..Options::default() };
     let mut setups = vec![Setup::Resident, Setup::Streamed];
     setups.extend((!device.traits().is_cpu).then_some(Setup::Shared));

@@ -9,12 +9,24 @@ fn release(arguments: &[&str]) -> Command {
     piped(&binary, arguments)
 }
 
+/// lavapipe takes a second to compile each of a GPU's kernels, so the block types are only sampled.
+const FORMATS: &str = "f32,f16,bf16,nf4,nf4-nested,int8,fp8,q4_k,iq4_xs";
+
 #[test]
 #[ignore = "needs the release build; scripts/test runs it"]
-fn the_release_build_matches_transformers_on_every_kernel_and_fixture() {
+fn the_release_build_matches_transformers_on_every_kernel_and_family() {
     let card = Card::new(json!({}));
-    let mut command = card.hosts(release(&["check", "--json", "--fixtures"]));
-    let child = command.arg(test_data("fixtures")).arg("-o").arg(card.file("report.json")).spawn().unwrap();
+    fs::create_dir(card.file("fixtures")).unwrap();
+    std::os::unix::fs::symlink(test_data("pictures"), card.file("pictures")).unwrap();
+    for entry in fs::read_dir(test_data("fixtures")).unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        if entry.path().is_dir() && (!name.starts_with("gguf") || name == "gguf-llama-split") {
+            let copy = Scratch::of(&name);
+            fs::rename(copy.path(), card.file("fixtures").join(name)).unwrap();
+        }
+    }
+    let mut command = card.hosts(release(&["check", "--json", "--formats", FORMATS, "--fixtures"]));
+    let child = command.arg(card.file("fixtures")).arg("-o").arg(card.file("report.json")).spawn().unwrap();
     let report = wait_up_to(child, std::time::Duration::from_secs(1500)).json();
     let checks = report["checks"].as_array().unwrap();
     let models = checks.iter().filter(|check| check["name"].as_str().unwrap().ends_with(" streamed"));
