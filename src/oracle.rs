@@ -40,12 +40,12 @@ pub enum Setup {
 impl Setup {
     fn options(self, base: &Options) -> (&'static str, Options) {
         let (name, mode, cpu_share) = match self {
-            Self::Resident => ("resident", Mode::Resident, 0.0),
-            Self::Streamed => ("streamed", Mode::Stream, 0.0),
-            Self::Shared => ("shared", Mode::Stream, 0.5),
+            Self::Resident => ("resident", Mode::Resident, None),
+            Self::Streamed => ("streamed", Mode::Stream, None),
+            Self::Shared => ("shared", Mode::Stream, Some(0.5)),
         };
-        let ram_bytes = (cpu_share == 0.0).then_some(0);
-        (name, Options { mode, ram_bytes, cpu_share: Some(cpu_share), ..base.clone() })
+        let ram_bytes = cpu_share.is_none().then_some(0);
+        (name, Options { mode, ram_bytes, cpu_share, ..base.clone() })
     }
 }
 

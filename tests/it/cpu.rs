@@ -98,6 +98,15 @@ fn a_file_that_shrinks_is_an_error() {
 }
 
 #[test]
+fn a_check_gives_no_warning_about_flags_that_nobody_gave() {
+    let root = tempfile::tempdir().unwrap();
+    std::fs::rename(Scratch::of(SMALL).path(), root.path().join("model")).unwrap();
+    let mut check = sluice(&["check", "--device", "cpu", "--formats", "f16", "--fixtures"]);
+    let finished = check.arg(root.path()).arg("-o").arg(root.path().join("report.json")).finish().succeeded();
+    assert!(!finished.stderr.contains("warning") && !finished.stderr.contains("q4_k"), "{finished:?}");
+}
+
+#[test]
 fn plan_and_the_benchmarks_cover_it() {
     let json = |arguments: &[&str]| sluice(arguments).args(["--device", "cpu", "--json"]).finish().json();
     let model = fixture(WIDE).display().to_string();
