@@ -9,7 +9,7 @@ import sys
 import unicodedata
 from pathlib import Path
 
-VOCABULARIES = ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35"]
+VOCABULARIES = ["gemma-4", "gpt-2", "phi-3", "llama-bpe", "llama-spm", "qwen2", "qwen35"]
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
 

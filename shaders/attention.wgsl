@@ -2,7 +2,8 @@
 //
 // A workgroup takes up to ROWS rows of one sequence and HEADS query heads that share a KV head, so
 // each key and value is loaded once for all those queries. It walks its keys 64 at a time: a thread
-// scores one key against every query, then takes four output values of some of the queries.
+// scores one key against every query, then takes four output values (in every 256) of some of the queries.
+// With GROUP, a row sees only the groups of so many keys that its indexer selected.
 // It leaves each query's largest score, sum of weights and unnormalized output in `partials`, where
 // a later dispatch can resume and attention_merge.wgsl finishes.
 // Workgroups: x over blocks of rows, y over sets of heads, z over splits of the keys.
@@ -20,44 +21,36 @@ struct Parameters {
     window: u32,
     resume: u32,
     scale: f32,
+    slot_words: u32,
+    selection_stride: u32,
 }
 
 #set queries = ROWS * HEADS
-#set parts = [64 // QUADS, queries] | min
+#set lanes = [VALUE_QUADS, 64] | min
+#set turns = (VALUE_QUADS + 63) // 64
+#set parts = [64 // lanes, queries] | min
 #set own_queries = (queries + parts - 1) // parts
-const QUADS = ${QUADS}u; // a head's width, in fours
+const QUADS = ${QUADS}u; // a key's width, in fours
+const VALUE_QUADS = ${VALUE_QUADS}u;
 // Finite, because fast-math compilers may mishandle infinity.
 const HIDDEN = -1e30;
 
 @group(0) @binding(0) var<uniform> p: Parameters;
 #include "common/rows.wgsl"
+#include "common/cache.wgsl"
 @group(0) @binding(2) var<storage, read> queries: array<vec4<f32>>; // [row, head, quad]
-@group(0) @binding(3) var<storage, read> cache: array<${"u32" if Q8 else "vec2<u32>"}>; // [slot, KV head, entry]
+@group(0) @binding(3) var<storage, read> cache: array<CacheUnit>;   // [slot, KV head, entry]
 // [row, head, split, quad], with one more quad for (largest score, sum of weights)
 @group(0) @binding(4) var<storage, read_write> partials: array<vec4<f32>>;
+#if GROUP
+@group(0) @binding(5) var<storage, read> selection: array<u32>; // [row, group]
+#endif
 
 var<workgroup> scaled: array<vec4<f32>, ${queries * QUADS}>; // [query, quad]
 var<workgroup> scores: array<f32, ${queries * 65}>;          // [query, key]; the odd stride spreads banks
 var<workgroup> entries: array<u32, 64>;                      // where each key starts in `cache`
 var<workgroup> largest: array<f32, ${queries}>;
 var<workgroup> rescale: array<f32, ${queries}>;
-
-// `side` is 0 for a key and 1 for a value.
-#if Q8
-const ENTRY = 2u * QUADS + (QUADS + 7u) / 8u;
-
-fn cache_quad(entry: u32, side: u32, quad: u32) -> vec4<f32> {
-    let sizes = cache[entry + 2u * QUADS + quad / 8u];
-    return unpack4x8snorm(cache[entry + side * QUADS + quad]) * bitcast<f32>((sizes >> (16u * side)) << 16u);
-}
-#else
-const ENTRY = 2u * QUADS;
-
-fn cache_quad(entry: u32, side: u32, quad: u32) -> vec4<f32> {
-    let bits = cache[entry + side * QUADS + quad];
-    return vec4(unpack2x16float(bits.x), unpack2x16float(bits.y));
-}
-#endif
 
 // Whether the bound buffer has any of the 64 keys from `base`.
 fn holds_any(pages_at: u32, base: u32, end: u32) -> bool {
@@ -69,6 +62,11 @@ fn holds_any(pages_at: u32, base: u32, end: u32) -> bool {
 }
 
 fn sees(row: u32, key: u32) -> bool {
+#if GROUP
+    if selection[row * p.selection_stride + key / ${GROUP}u] == 0u {
+        return false;
+    }
+#endif
     let trunk = row_field(row, ROW_TRUNK);
     if key < trunk {
         return key + p.window > row_field(row, ROW_POSITION);
@@ -94,18 +92,25 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         let row = min(first_row + i / QUADS / ${HEADS}u, last_row);
         scaled[i] = queries[(row * p.heads + first_head + i / QUADS % ${HEADS}u) * QUADS + i % QUADS] * p.scale;
     }
-    let quad = thread % QUADS;
-    let part = thread / QUADS;
+    let quad = thread % ${lanes}u;
+    let part = thread / ${lanes}u;
+#for t in range(turns)
+    let quad${t} = min(quad + ${64 * t}u, VALUE_QUADS - 1u);
+#endfor
 #for o in range(own_queries)
     let query${o} = min(part + ${o * parts}u, ${queries - 1}u);
     let row${o} = first_row + query${o} / ${HEADS}u;
     let owns${o} = part < ${parts}u && part + ${o * parts}u < ${queries}u && row${o} <= last_row;
-    let partial${o} = ((row${o} * p.heads + first_head + query${o} % ${HEADS}u) * p.splits + workgroup.z) * (QUADS + 1u);
-    var output${o} = vec4(0.0);
+    let partial${o} = ((row${o} * p.heads + first_head + query${o} % ${HEADS}u) * p.splits + workgroup.z) * (VALUE_QUADS + 1u);
+#for t in range(turns)
+    var output${o}_${t} = vec4(0.0);
+#endfor
     var summary${o} = vec4(HIDDEN, 0.0, 0.0, 0.0);
     if p.resume != 0u && owns${o} {
-        output${o} = partials[partial${o} + quad];
-        summary${o} = partials[partial${o} + QUADS];
+#for t in range(turns)
+        output${o}_${t} = partials[partial${o} + quad${t}];
+#endfor
+        summary${o} = partials[partial${o} + VALUE_QUADS];
     }
     if quad == 0u && part < ${parts}u && part + ${o * parts}u < ${queries}u {
         largest[query${o}] = summary${o}.x;
@@ -121,12 +126,15 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         let key = min(base + thread, end - 1u);
         let slot = tables[pages_at + key / PAGE_TOKENS] * PAGE_TOKENS + key % PAGE_TOKENS - p.first_slot;
         let present = base + thread < end && slot < p.slots;
-        let entry = (select(0u, slot, present) * p.kv_heads + kv_head) * ENTRY;
+        let entry = select(0u, slot, present) * (p.slot_words / UNIT_WORDS) + kv_head * ENTRY;
         entries[thread] = entry;
 #for q in range(queries)
         var score${q} = 0.0;
 #endfor
-        if present {
+#for r in range(ROWS)
+        let visible${r} = present && sees(min(first_row + ${r}u, last_row), key);
+#endfor
+        if visible0{% for r in range(1, ROWS) %} || visible${r}{% endfor %} {
             for (var i = 0u; i < QUADS; i++) {
                 let key_quad = cache_quad(entry, 0u, i);
 #for q in range(queries)
@@ -134,9 +142,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 #endfor
             }
         }
-#for r in range(ROWS)
-        let visible${r} = present && sees(min(first_row + ${r}u, last_row), key);
-#endfor
 #for q in range(queries)
         scores[${q * 65}u + thread] = select(HIDDEN, score${q}, visible${q // HEADS});
 #endfor
@@ -159,14 +164,25 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 
         if part < ${parts}u {
 #for o in range(own_queries)
-            output${o} *= rescale[query${o}];
+#for t in range(turns)
+            output${o}_${t} *= rescale[query${o}];
+#endfor
             summary${o} = vec4(largest[query${o}], summary${o}.y * rescale[query${o}], 0.0, 0.0);
 #endfor
             for (var i = 0u; i < count; i++) {
-                let value = cache_quad(entries[i], 1u, quad);
+#if GROUP and ROWS == 1
+                if selection[first_row * p.selection_stride + (base + i) / ${GROUP}u] == 0u {
+                    continue;
+                }
+#endif
+#for t in range(turns)
+                let value${t} = cache_quad(entries[i], ${SIDES - 1}u, quad${t});
+#endfor
 #for o in range(own_queries)
                 let weight${o} = scores[query${o} * 65u + i];
-                output${o} = fma(vec4(weight${o}), value, output${o});
+#for t in range(turns)
+                output${o}_${t} = fma(vec4(weight${o}), value${t}, output${o}_${t});
+#endfor
                 summary${o}.y += weight${o};
 #endfor
             }
@@ -176,9 +192,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
 
 #for o in range(own_queries)
     if owns${o} {
-        partials[partial${o} + quad] = output${o};
+#for t in range(turns)
+        partials[partial${o} + quad${t}] = output${o}_${t};
+#endfor
         if quad == 0u {
-            partials[partial${o} + QUADS] = summary${o};
+            partials[partial${o} + VALUE_QUADS] = summary${o};
         }
     }
 #endfor

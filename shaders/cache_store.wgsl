@@ -1,5 +1,6 @@
 // Writes each row's key and value into its cache slot. A thread packs four values of each or, with Q8,
-// a block of 32. Workgroups: x over a row's quads or blocks, y over rows.
+// a block of 32. With one of SIDES there are no values.
+// Workgroups: x over a row's quads or blocks, y over rows.
 
 struct Parameters {
     rows_at: u32,
@@ -7,6 +8,8 @@ struct Parameters {
     slots: u32,
     heads: u32,
     quads: u32, // a head's width, in fours
+    slot_words: u32,
+    first_word: u32,
 }
 
 @group(0) @binding(0) var<uniform> p: Parameters;
@@ -40,7 +43,7 @@ fn main(@builtin(global_invocation_id) at: vec3<u32>) {
     let part = at.x % parts;
     let source = (at.y * p.heads + head) * p.quads;
 #if Q8
-    let entry = (slot * p.heads + head) * (2u * p.quads + parts);
+    let entry = slot * p.slot_words + p.first_word + head * (${SIDES}u * p.quads + parts);
     let end = min(8u * part + 8u, p.quads);
     var sizes = vec2(0u);
     for (var quad = 8u * part; quad < end; quad++) {
@@ -49,16 +52,20 @@ fn main(@builtin(global_invocation_id) at: vec3<u32>) {
     sizes = vec2(rounded_up(sizes.x), rounded_up(sizes.y));
     for (var quad = 8u * part; quad < end; quad++) {
         cache[entry + quad] = pack4x8snorm(keys[source + quad] / bitcast<f32>(sizes.x));
+#if SIDES == 2
         cache[entry + p.quads + quad] = pack4x8snorm(values[source + quad] / bitcast<f32>(sizes.y));
+#endif
     }
-    cache[entry + 2u * p.quads + part] = (sizes.x >> 16u) | sizes.y;
+    cache[entry + ${SIDES}u * p.quads + part] = (sizes.x >> 16u) | sizes.y;
 #else
-    let key_at = (slot * p.heads + head) * 4u * p.quads + 2u * part;
+    let key_at = slot * p.slot_words + p.first_word + head * ${2 * SIDES}u * p.quads + 2u * part;
     let key = keys[source + part];
     let value = values[source + part];
     cache[key_at] = pack2x16float(key.xy);
     cache[key_at + 1u] = pack2x16float(key.zw);
+#if SIDES == 2
     cache[key_at + 2u * p.quads] = pack2x16float(value.xy);
     cache[key_at + 2u * p.quads + 1u] = pack2x16float(value.zw);
+#endif
 #endif
 }

@@ -1,4 +1,4 @@
-// Causal depthwise convolution over TAPS tokens, then SiLU. The last tap is the current token.
+// Causal depthwise convolution over TAPS tokens, DILATION apart, then SiLU. The last tap is the current token.
 // A thread walks one channel along one chain. Workgroups: x over channels, y over chains.
 
 struct Parameters {
@@ -6,11 +6,12 @@ struct Parameters {
     first_unit: u32,
     units: u32,
     unit_words: u32,
-    history_at: u32, // within a unit: the TAPS - 1 latest inputs, [age, channel], oldest first
+    history_at: u32, // within a unit: the latest inputs, [age, channel], oldest first
     channels: u32,
     weight_at: u32,  // [channel, tap]
 }
 
+#set past = (TAPS - 1) * DILATION
 @group(0) @binding(0) var<uniform> p: Parameters;
 #include "common/chains.wgsl"
 #include "common/activations.wgsl"
@@ -30,24 +31,24 @@ fn main(@builtin(global_invocation_id) at: vec3<u32>) {
 #for tap in range(TAPS)
     let weight${tap} = vectors[p.weight_at + channel * ${TAPS}u + ${tap}u];
 #endfor
-#for tap in range(TAPS - 1)
-    var input${tap} = select(state[history + ${tap}u * p.channels], 0.0, chain.fresh);
+#for age in range(past)
+    var input${age} = select(state[history + ${age}u * p.channels], 0.0, chain.fresh);
 #endfor
     for (var i = 0u; i < chain.length; i++) {
         let place = tables[chain.rows_at + i] * p.channels + channel;
-        let input${TAPS - 1} = x[place];
+        let input${past} = x[place];
         var sum = 0.0;
 #for tap in range(TAPS)
-        sum = fma(weight${tap}, input${tap}, sum);
+        sum = fma(weight${tap}, input${tap * DILATION}, sum);
 #endfor
         y[place] = silu(sum);
-#for tap in range(TAPS - 1)
-        input${tap} = input${tap + 1};
+#for age in range(past)
+        input${age} = input${age + 1};
 #endfor
     }
     if chain.commit {
-#for tap in range(TAPS - 1)
-        state[history + ${tap}u * p.channels] = input${tap};
+#for age in range(past)
+        state[history + ${age}u * p.channels] = input${age};
 #endfor
     }
 }

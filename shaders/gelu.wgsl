@@ -20,8 +20,7 @@ fn share_below(x: f32) -> f32 {
     let tail = 0.5 * series * exp(-z * z);
     return select(1.0 - tail, tail, x < 0.0);
 #else
-    // The same as (1 + tanh(u)) / 2, but some drivers' tanh overflows.
-    return sigmoid(1.59576912 * (x + 0.044715 * x * x * x));
+    return sigmoid(gelu_argument(x));
 #endif
 }
 

@@ -87,7 +87,7 @@ fn redo_in_single_precision(first_token: u32, first_row: u32, thread: u32) {
     for (var i = thread; i < ${BLOCK_TOKENS * BLOCK_ROWS}u; i += ${THREADS}u) {
         let token = first_token + i / ${BLOCK_ROWS}u;
         let row = first_row + i % ${BLOCK_ROWS}u;
-        if token >= p.tokens || row >= p.end_row || fits_half(i / ${BLOCK_ROWS}u, i % ${BLOCK_ROWS}u) {
+        if token >= p.tokens || row >= row_limit || fits_half(i / ${BLOCK_ROWS}u, i % ${BLOCK_ROWS}u) {
             continue;
         }
         var sum = 0.0;
@@ -121,7 +121,7 @@ fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
         let row = (${first}u + thread) / ${step_groups}u;
         let place = thread % ${step_groups}u;
         let wanted = step * ${step_groups}u + place;
-        let group = load_group(min(first_row + row, p.end_row - 1u), min(wanted, last_group));
+        let group = load_group(min(first_row + row, row_limit - 1u), min(wanted, last_group));
         let scale = select(0.0, group.scale, wanted <= last_group);
 #for q in range(GROUP // 4)
         let values${q} = group_quad(group, ${q}u) * scale;
@@ -153,7 +153,9 @@ fn load_step(step: u32, first_row: u32, first_token: u32, thread: u32) {
 fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     tile = p.tile;
     prepare_decoder(thread);
-    let first_row = p.first_row + workgroup.y * ${BLOCK_ROWS}u;
+    let own_rows = enter(workgroup);
+    row_limit = own_rows.y;
+    let first_row = own_rows.x + workgroup.y * ${BLOCK_ROWS}u;
     let first_token = workgroup.x * ${BLOCK_TOKENS}u;
     let own_row = thread % ${row_threads}u;
     let own_token = thread / ${row_threads}u;
@@ -220,7 +222,9 @@ fn main(
 ) {
     tile = p.tile;
     prepare_decoder(thread);
-    let first_row = p.first_row + workgroup.y * ${BLOCK_ROWS}u;
+    let own_rows = enter(workgroup);
+    row_limit = own_rows.y;
+    let first_row = own_rows.x + workgroup.y * ${BLOCK_ROWS}u;
     let first_token = workgroup.x * ${BLOCK_TOKENS}u;
     let own_row = subgroup % 2u * ${BLOCK_ROWS // 2}u;
     let own_token = subgroup / 2u % 2u * ${BLOCK_TOKENS // 2}u;

@@ -13,7 +13,8 @@ fn run(workgroup: vec3<u32>, thread: u32) {
     let block_row = (workgroup.y * ${THREADS // LANES}u + thread / ${LANES}u) * ${ROWS}u;
 #if ROUTED
     let route = p.first_route + workgroup.x;
-    let entry = p.directory_at + (choices[p.choices_at + 2u * route] * p.tiles_each + workgroup.z) * 20u;
+    let expert = choices[p.choices_at + 2u * route];
+    let entry = p.directory_at + (expert * p.tiles_each + workgroup.z) * 20u;
     let end_row = directory[entry + 17u];
     if directory[entry + 18u] != p.slab || workgroup.y * ${THREADS // LANES * ROWS}u >= end_row {
         return;
@@ -28,8 +29,10 @@ fn run(workgroup: vec3<u32>, thread: u32) {
     let last_token = token;
 #else
     tile = p.tile;
-    let end_row = p.end_row;
-    let row = p.first_row + block_row;
+    let own_rows = enter(workgroup);
+    row_limit = own_rows.y;
+    let end_row = own_rows.y;
+    let row = own_rows.x + block_row;
     let token = workgroup.x * ${TOKENS}u;
     let last_token = p.tokens - 1u;
 #endif
@@ -93,7 +96,12 @@ fn run(workgroup: vec3<u32>, thread: u32) {
 #for r in range(ROWS)
 #if ROUTED
         if row + ${r}u < end_row {
-            combine_into(route * p.y_width + directory[entry + 16u] + row + ${r}u, total0_${r});
+            let column = directory[entry + 16u] + row + ${r}u;
+            var value = total0_${r};
+            if p.bias_at != NO_BIAS {
+                value += vectors[p.bias_at + expert * p.y_width + column];
+            }
+            combine_into(route * p.y_width + column, value);
         }
 #else
         store(token + ${t}u, row + ${r}u, total${t}_${r});

@@ -12,15 +12,14 @@ struct Parameters {
     combine: u32,
 }
 
-const ADD = 1u;
-const GATE = 2u;
+const NO_WEIGHT = 0xffffffffu;
 
 @group(0) @binding(0) var<uniform> p: Parameters;
 @group(0) @binding(1) var<storage, read> x: array<f32>;       // [row, group, x_stride]
 @group(0) @binding(2) var<storage, read> vectors: array<f32>;
 @group(0) @binding(3) var<storage, read_write> y: array<f32>; // [row, group, width]
 
-#include "common/activations.wgsl"
+#include "common/combine.wgsl"
 #include "common/reduce.wgsl"
 
 fn run(workgroup: vec3<u32>, thread: u32) {
@@ -32,11 +31,12 @@ fn run(workgroup: vec3<u32>, thread: u32) {
     }
     let scale = inverseSqrt(team_sum(squares, thread) / f32(p.width) + p.epsilon);
     for (var i = thread; i < p.width; i += ${THREADS}u) {
-        var value = x[group * p.x_stride + i] * scale * vectors[p.weight_at + workgroup.x * p.weight_stride + i];
-        if p.combine == ADD {
-            value += y[group * p.width + i];
-        } else if p.combine == GATE {
-            value *= silu(y[group * p.width + i]);
+        var value = x[group * p.x_stride + i] * scale;
+        if p.weight_at != NO_WEIGHT {
+            value *= vectors[p.weight_at + workgroup.x * p.weight_stride + i];
+        }
+        if p.combine != 0u {
+            value = combined(p.combine, y[group * p.width + i], value);
         }
         y[group * p.width + i] = value;
     }

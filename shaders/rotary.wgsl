@@ -1,4 +1,4 @@
-// Rotary position embedding of queries and keys, in place. A thread turns one pair of one head.
+// Rotary position embedding of queries and, with KEYS, of keys, in place. A thread turns one pair of one head.
 // The host supplies each row's cosines and sines: a GPU's own are too coarse at large angles.
 // Workgroups: x over a row's pairs, y over rows.
 
@@ -15,7 +15,9 @@ struct Parameters {
 @group(0) @binding(0) var<uniform> p: Parameters;
 @group(0) @binding(1) var<storage, read> tables: array<f32>;        // [row, pair, (cos, sin)] from angles_at
 @group(0) @binding(2) var<storage, read_write> queries: array<f32>; // [row, head, head_width]
+#if KEYS
 @group(0) @binding(3) var<storage, read_write> keys: array<f32>;    // [row, head, head_width]
+#endif
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) at: vec3<u32>) {
@@ -29,10 +31,12 @@ fn main(@builtin(global_invocation_id) at: vec3<u32>) {
         let turned = turn * vec2(queries[first], queries[first + p.partner]);
         queries[first] = turned.x;
         queries[first + p.partner] = turned.y;
+#if KEYS
     } else if head < p.query_heads + p.key_heads {
         let first = (row * p.key_heads + head - p.query_heads) * p.head_width + pair * p.pair_stride;
         let turned = turn * vec2(keys[first], keys[first + p.partner]);
         keys[first] = turned.x;
         keys[first + p.partner] = turned.y;
+#endif
     }
 }

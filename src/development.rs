@@ -53,11 +53,18 @@ pub fn host_work() -> Result<Vec<Work>> {
     let weights = Random::new(0).values(1 << 20);
     let picture = RgbImage::new(4000, 3000);
     let matrices = vec![random_matrix(Format::Nf4Nested, 1024, 1024, 64); 560];
-    let rope = Rope { frequencies: vec![0.1; 64], axes: vec![0; 64], magnitude: 1.0 };
+    let rope = Rope {
+        long: None,
+        step: 1,
+        takes_divisors: true,
+        frequencies: vec![0.1; 64],
+        axes: vec![0; 64],
+        magnitude: 1.0,
+    };
     Ok(vec![
         work("draw a token among 248,320", move || sampler.draw(&logits)),
         work("rotary angles for 256 rows", move || {
-            Vec::from_iter((0..256).flat_map(|row| rope.cos_sin([row; 3])))
+            Vec::from_iter((0..256).flat_map(|row| rope.cos_sin([row; 3], false)))
         }),
         work("cut and place 560 matrices", move || {
             place(&Buckets::cut(&matrices, 400 * KIB), 1 << 26, 1 << 27)

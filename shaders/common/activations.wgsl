@@ -6,3 +6,8 @@ fn sigmoid(x: f32) -> f32 {
 fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }
+
+// The sigmoid of this is GELU's (1 + tanh(u)) / 2. Some drivers' tanh overflows.
+fn gelu_argument(x: f32) -> f32 {
+    return 1.59576912 * (x + 0.044715 * x * x * x);
+}

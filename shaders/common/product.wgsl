@@ -14,6 +14,7 @@ struct Parameters {
     first_route: u32,
     first_input: u32,
     routes_per_input: u32,
+    bias_at: u32,
 }
 #else
 struct Parameters {
@@ -25,24 +26,53 @@ struct Parameters {
     y_at: u32, // the column of y, and the entry of the bias, for the tile's row 0
     bias_at: u32,
     combine: u32,
+    // With GROUPED, a token has an input for each run of y's columns, and z is over those runs.
+    groups: u32,
+    first_group: u32,
 }
 #endif
 
 const NO_BIAS = 0xffffffffu;
-const ADD = 1u;
-const GATE = 2u;
 
 @group(0) @binding(0) var<uniform> p: Parameters;
 #include "common/tile.wgsl"
-#include "common/activations.wgsl"
+#include "common/combine.wgsl"
 @group(0) @binding(3) var<storage, read> x: array<${"Loaded" if WIDE else "f32"}>; // [token, col]
 #if ROUTED
 @group(0) @binding(4) var<storage, read> choices: array<u32>;   // [route, (expert, weight)]
 @group(0) @binding(6) var<storage, read> directory: array<u32>; // [expert, tile, (Tile, first row, rows, slab, bytes)]
+@group(0) @binding(7) var<storage, read> vectors: array<f32>;
 #else
 @group(0) @binding(4) var<storage, read> vectors: array<f32>;
 #endif
 @group(0) @binding(5) var<storage, read_write> y: array<f32>; // [token, y_width]
+
+#if GROUPED
+var<private> own_group: u32;
+
+// The first and the end of the tile's rows that this workgroup may take.
+fn enter(workgroup: vec3<u32>) -> vec2<u32> {
+    own_group = p.first_group + workgroup.z;
+    let columns = (own_group + vec2(0u, 1u)) * (p.y_width / p.groups);
+    return clamp(columns, vec2(p.y_at + p.first_row), vec2(p.y_at + p.end_row)) - p.y_at;
+}
+
+fn input_row(token: u32) -> u32 {
+    return token * p.groups + own_group;
+}
+#else
+#if not ROUTED
+fn enter(workgroup: vec3<u32>) -> vec2<u32> {
+    return vec2(p.first_row, p.end_row);
+}
+#endif
+
+fn input_row(token: u32) -> u32 {
+    return token;
+}
+#endif
+
+var<private> row_limit: u32;
 
 #if not TYPE
 struct Group {
@@ -72,7 +102,7 @@ fn group_quad(group: Group, quad: u32) -> vec4<f32> {
 #endif
 
 fn input_quad(token: u32, quad: u32) -> vec4<f32> {
-    return bitcast<vec4<f32>>(words_of(x[token * (cols() / 4u) + quad]));
+    return bitcast<vec4<f32>>(words_of(x[input_row(token) * (cols() / 4u) + quad]));
 }
 #else
 // Any width: a group is four weights decoded one by one, with zeros past the row's end.
@@ -88,7 +118,7 @@ fn group_quad(group: Group, quad: u32) -> vec4<f32> {
 }
 
 fn input_quad(token: u32, quad: u32) -> vec4<f32> {
-    let at = token * cols() + min(quad * 4u + vec4(0u, 1u, 2u, 3u), vec4(cols() - 1u));
+    let at = input_row(token) * cols() + min(quad * 4u + vec4(0u, 1u, 2u, 3u), vec4(cols() - 1u));
     return vec4(x[at.x], x[at.y], x[at.z], x[at.w]);
 }
 #endif
@@ -100,18 +130,15 @@ fn add_products(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
 
 fn combine_into(at: u32, sum: f32) {
     var value = sum;
-    if p.combine == ADD {
-        value += y[at];
-    } else if p.combine == GATE {
-        // The gated MLP: y holds the gate projection, and this product is the up projection.
-        value *= silu(y[at]);
+    if p.combine != 0u {
+        value = combined(p.combine, y[at], sum);
     }
     y[at] = value;
 }
 
 #if not ROUTED
 fn store(token: u32, row: u32, sum: f32) {
-    if token >= p.tokens || row >= p.end_row {
+    if token >= p.tokens || row >= row_limit {
         return;
     }
     var value = sum;

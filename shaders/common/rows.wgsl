@@ -2,6 +2,7 @@
 //
 // A cache slot holds one token: for each KV head, an entry of its key and then its value, as 16-bit
 // floats. With Q8 they are bytes, and a word follows for each 32: their largest magnitudes, as bfloat16.
+// Latent attention has no values. An indexer's entry follows the others.
 // A dispatch sees one of the cache's buffers, which holds `slots` slots from `first_slot`.
 
 const PAGE_TOKENS = 16u;

@@ -2,11 +2,11 @@
 
 use super::{
     buffer::Buffer,
-    tables::{CacheType, ChainTable, RowTable},
+    tables::{CacheType, ChainTable, Entries, PAGE_TOKENS, RowTable},
 };
 use crate::{
     checkpoint::TileLayout,
-    program::{AttentionShape, Combine, DeltaShape, Pairing},
+    program::{AttentionShape, Combine, ConvolutionShape, DeltaShape, Gating, IndexShape, Mapping, Pairing},
     quant::{Format, TileHeader},
 };
 
@@ -16,9 +16,12 @@ pub enum Kernel<'a> {
     RmsNorm(RmsNorm<'a>),
     LayerNorm(LayerNorm<'a>),
     Gelu(Gelu<'a>),
+    Map(Map<'a>),
     Rotary(Rotary<'a>),
     CacheStore(CacheStore<'a>),
+    Select(Select<'a>),
     Attention(Attention<'a>),
+    Convolution(Convolution<'a>),
     DeltaNet(DeltaNet<'a>),
     MixRows(MixRows<'a>),
     Route(Route<'a>),
@@ -41,6 +44,13 @@ pub struct Segment {
     pub units: u32,
 }
 
+impl Segment {
+    /// The first slot of its pages, and how many.
+    pub fn slots(&self) -> [u32; 2] {
+        [self.first_unit, self.units].map(|pages| pages * PAGE_TOKENS)
+    }
+}
+
 /// A tile that is on the device.
 #[derive(Clone, Copy)]
 pub struct DeviceTile<'a> {
@@ -61,6 +71,8 @@ pub struct Product<'a> {
     pub output_width: u32,
     pub bias: Option<Words<'a>>,
     pub combine: Combine,
+    /// A token has so many inputs, each for its own equal run of the matrix's rows.
+    pub groups: u32,
 }
 
 impl<'a> Product<'a> {
@@ -81,7 +93,18 @@ impl<'a> Product<'a> {
             output_width,
             bias: None,
             combine: Combine::Replace,
+            groups: 1,
         }
+    }
+
+    pub fn group_rows(&self) -> u32 {
+        self.output_width / self.groups
+    }
+
+    /// Those that the tile has rows of.
+    pub fn touched_groups(&self) -> std::ops::Range<u32> {
+        let rows = &self.tile.layout.rows;
+        rows.start / self.group_rows()..rows.end.div_ceil(self.group_rows())
     }
 }
 
@@ -96,7 +119,7 @@ pub struct RmsNorm<'a> {
     /// From one group of the input to the next.
     pub input_stride: u32,
     pub output: &'a Buffer,
-    pub weight: Words<'a>,
+    pub weight: Option<Words<'a>>,
     pub weight_per_group: bool,
     pub rows: u32,
     pub groups: u32,
@@ -124,10 +147,21 @@ pub struct Gelu<'a> {
     pub is_exact: bool,
 }
 
+pub struct Map<'a> {
+    pub mapping: Mapping,
+    /// `None` reads the output.
+    pub input: Option<Words<'a>>,
+    /// 0 gives every row the same.
+    pub input_width: u32,
+    pub output: &'a Buffer,
+    pub output_width: u32,
+    pub rows: u32,
+}
+
 /// In place.
 pub struct Rotary<'a> {
     pub queries: &'a Buffer,
-    pub keys: &'a Buffer,
+    pub keys: Option<&'a Buffer>,
     /// For each row and pair.
     pub cos_sin: Words<'a>,
     pub rows: u32,
@@ -138,7 +172,12 @@ pub struct Rotary<'a> {
     pub pairing: Pairing,
 }
 
-impl Rotary<'_> {
+impl<'a> Rotary<'a> {
+    /// Each buffer, with its heads.
+    pub fn turned(&self) -> impl Iterator<Item = (&'a Buffer, u32)> {
+        [(self.queries, self.query_heads)].into_iter().chain(self.keys.zip(Some(self.key_heads)))
+    }
+
     /// From a pair's first value to the next pair's, and to its own second.
     pub fn strides(&self) -> [u32; 2] {
         match self.pairing {
@@ -161,8 +200,36 @@ pub struct PagedCache<'a> {
 /// Writes each row's key and value into its slot.
 pub struct CacheStore<'a> {
     pub cache: PagedCache<'a>,
+    pub entries: Entries,
     pub keys: &'a Buffer,
-    pub values: &'a Buffer,
+    pub values: Option<&'a Buffer>,
+}
+
+/// For each row and group of keys, a word that is 0 if the row passes the group over.
+#[derive(Clone, Copy)]
+pub struct Selection<'a> {
+    pub buffer: &'a Buffer,
+    /// From one row to the next.
+    pub stride: u32,
+}
+
+impl<'a> Selection<'a> {
+    /// `None` while every group is chosen.
+    pub fn of(cache: &PagedCache, buffer: &'a Buffer) -> Option<Self> {
+        let index = cache.shape.index?;
+        let groups = cache.rows.keys_end / index.group;
+        (groups > index.chosen_groups).then_some(Self { buffer, stride: groups + 1 })
+    }
+}
+
+/// Fills the selection, up to each row's own group. Of equal scores the first wins.
+#[derive(Clone, Copy)]
+pub struct Select<'a> {
+    pub cache: PagedCache<'a>,
+    pub index: IndexShape,
+    pub queries: &'a Buffer,
+    pub epsilon: f32,
+    pub selection: Selection<'a>,
 }
 
 pub struct Attention<'a> {
@@ -170,6 +237,10 @@ pub struct Attention<'a> {
     pub queries: &'a Buffer,
     /// For each head, a query and then a gate, whose sigmoid multiplies the output.
     pub gates: Option<&'a Buffer>,
+    /// For each head.
+    pub sinks: Option<Words<'a>>,
+    pub scale: f32,
+    pub selection: Option<Selection<'a>>,
     /// Of at least [`Attention::scratch_bytes`].
     pub scratch: &'a Buffer,
     pub output: &'a Buffer,
@@ -180,8 +251,23 @@ impl Attention<'_> {
     pub const SPLIT_ROWS: u32 = 32;
 
     pub fn scratch_bytes(shape: &AttentionShape, rows: u32) -> u64 {
-        u64::from(rows.max(Self::SPLIT_ROWS)) * u64::from(shape.heads) * u64::from(shape.head_width + 4) * 4
+        u64::from(rows.max(Self::SPLIT_ROWS))
+            * u64::from(shape.heads)
+            * u64::from(shape.value_width() + 4)
+            * 4
     }
+}
+
+/// A causal convolution along each chain, then SiLU. A state holds the past inputs as `[age, channel]`, the
+/// oldest first.
+pub struct Convolution<'a> {
+    pub shape: ConvolutionShape,
+    pub tables: &'a Buffer,
+    pub chains: &'a ChainTable,
+    pub state: &'a [Segment],
+    pub input: &'a Buffer,
+    pub output: &'a Buffer,
+    pub taps: Words<'a>,
 }
 
 /// A causal convolution from `input` into `convolved`, then the gated delta rule, along each chain.
@@ -235,14 +321,17 @@ pub struct Choice {
 }
 
 /// Writes each row's best experts as [`Choice`]s, in the order of their numbers. Of equal scores the
-/// first wins. Weights are the softmax over all the scores or, with `renormalize`, over the chosen.
+/// first wins.
 pub struct Route<'a> {
     pub scores: &'a Buffer,
     pub choices: Words<'a>,
     pub rows: u32,
     pub experts: u32,
     pub chosen: u32,
-    pub renormalize: bool,
+    pub gating: Gating,
+    pub vectors: &'a Buffer,
+    pub choice_bias_at: Option<u32>,
+    pub factors_at: Option<u32>,
 }
 
 /// Where one tile of an expert's matrix lies, as shaders/common/product.wgsl reads it.
@@ -281,6 +370,8 @@ pub struct RoutedProduct<'a> {
     pub first_input: u32,
     pub routes_per_input: u32,
     pub output: &'a Buffer,
+    /// One expert's after another's.
+    pub bias: Option<Words<'a>>,
     pub combine: Combine,
 }
 

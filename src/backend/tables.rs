@@ -1,6 +1,6 @@
 //! How the KV cache is laid out, and the tables that tell kernels about each row of a pass.
 
-use crate::program::AttentionShape;
+use crate::program::{AttentionShape, IndexShape};
 
 pub const PAGE_TOKENS: u32 = 16;
 /// In a page table, for a page that has left the window. No cache has so many.
@@ -22,13 +22,48 @@ pub enum CacheType {
 impl CacheType {
     /// The values of `Q8` that share a scale.
     pub(crate) const BLOCK: u32 = 32;
+}
 
-    /// One KV head of one token: its key, its value and, for `Q8`, a word for each block that holds
-    /// the key's and the value's largest magnitudes as bfloat16.
-    pub(crate) fn entry_words(self, head_width: u32) -> u32 {
-        match self {
-            Self::F16 => head_width,
-            Self::Q8 => head_width / 2 + head_width.div_ceil(Self::BLOCK),
+/// Where one kind of entry lies in a token's slot. An entry is a head's key, its value and, for `Q8`, a word
+/// for each block that holds the key's and the value's largest magnitudes as bfloat16.
+#[derive(Clone, Copy, Debug)]
+pub struct Entries {
+    pub cache_type: CacheType,
+    pub heads: u32,
+    pub width: u32,
+    /// 1 where there is no value.
+    pub sides: u32,
+    pub first_word: u32,
+    pub slot_words: u32,
+}
+
+impl Entries {
+    /// A slot starts with them.
+    pub fn of(shape: &AttentionShape, cache_type: CacheType) -> Self {
+        let sides = if shape.latent_width.is_some() { 1 } else { 2 };
+        let own = Self {
+            cache_type,
+            heads: shape.kv_heads,
+            width: shape.head_width,
+            sides,
+            first_word: 0,
+            slot_words: 0,
+        };
+        let index_words = shape.index.map_or(0, |index| Self { width: index.width, sides: 2, ..own }.words());
+        Self { slot_words: own.heads * own.words() + index_words, ..own }
+    }
+
+    /// An indexer's one entry follows.
+    pub fn of_index(shape: &AttentionShape, index: &IndexShape, cache_type: CacheType) -> Self {
+        let before = Self::of(shape, cache_type);
+        Self { heads: 1, width: index.width, sides: 2, first_word: before.heads * before.words(), ..before }
+    }
+
+    /// Of one entry.
+    pub fn words(&self) -> u32 {
+        match self.cache_type {
+            CacheType::F16 => self.sides * self.width / 2,
+            CacheType::Q8 => self.sides * self.width / 4 + self.width.div_ceil(CacheType::BLOCK),
         }
     }
 }
@@ -96,7 +131,9 @@ impl RowTable {
     }
 
     pub fn rows_together(shape: &AttentionShape, is_tiled: bool) -> u32 {
-        if is_tiled { 16 / Self::heads_together(shape) } else { 1 }
+        // Their queries must fit in workgroup memory.
+        let queries = if shape.head_width > 256 { 8 } else { 16 };
+        if is_tiled { queries / Self::heads_together(shape) } else { 1 }
     }
 
     pub fn append(tables: &mut Vec<u32>, rows: &[Row], shape: &AttentionShape) -> Self {

@@ -167,7 +167,7 @@ impl KernelBench<'_> {
                 true => (960, 49_152, [15, 5, 64], 6, [256, 2048]),
                 false => (5120, 248_320, [24, 4, 256], 48, [512, 16_384]),
             };
-        let shape = AttentionShape { heads, kv_heads, head_width, window: None };
+        let shape = AttentionShape::new(heads, kv_heads, head_width);
         let delta = DeltaShape {
             key_heads: value_heads / 3,
             key_width: 128,

@@ -6,8 +6,8 @@ use super::case::{Case, Harness};
 use crate::{
     backend::{
         Kernel,
-        kernel::{Attention, CacheStore, PagedCache, Segment},
-        tables::{CacheType, PAGE_TOKENS, Row, RowTable},
+        kernel::{Attention, CacheStore, PagedCache, Segment, Select, Selection, Words},
+        tables::{CacheType, Entries, PAGE_TOKENS, Row, RowTable},
     },
     error::Result,
     program::AttentionShape,
@@ -20,6 +20,7 @@ pub struct AttentionCase {
     /// For each sequence, the tokens that are cached and the rows that are new.
     pub runs: Vec<(u32, u32)>,
     pub gated: bool,
+    pub has_sinks: bool,
     /// Each new row follows a random earlier one.
     pub tree: bool,
     pub segments: u32,
@@ -32,6 +33,7 @@ impl AttentionCase {
             cache_type: CacheType::F16,
             runs: runs.to_vec(),
             gated: false,
+            has_sinks: false,
             tree: false,
             segments: 1,
         }
@@ -66,8 +68,7 @@ impl AttentionCase {
     }
 
     /// Values that the cache holds exactly, so that no driver's rounding matters.
-    fn storable(&self, random: &mut Random, heads: u32) -> Vec<f32> {
-        let width = self.shape.head_width;
+    fn storable(&self, random: &mut Random, heads: u32, width: u32) -> Vec<f32> {
         let value = |index: u32| match self.cache_type {
             CacheType::F16 => f16::from_f32(random.signed()).to_f32(),
             CacheType::Q8 if (index % width).is_multiple_of(CacheType::BLOCK) => 0.75,
@@ -76,20 +77,25 @@ impl AttentionCase {
         (0..heads * width).map(value).collect()
     }
 
-    fn cached_words(&self, random: &mut Random, entries: u32) -> Vec<u32> {
-        let width = self.shape.head_width;
-        let entry_words = self.cache_type.entry_words(width);
-        let word = |index: u32| match self.cache_type {
-            CacheType::F16 => bytemuck::cast([(); 2].map(|()| f16::from_f32(random.signed()))),
-            CacheType::Q8 if index % entry_words < width / 2 => random.bits() as u32 | 0x0101_0101,
-            CacheType::Q8 => random.bits() as u32 & 0x007f_007f | 0x3f00_3f00,
-        };
-        (0..entries * entry_words).map(word).collect()
+    fn cached_slot(&self, random: &mut Random) -> Vec<u32> {
+        let Self { shape, cache_type, .. } = self;
+        let index = shape.index.map(|index| Entries::of_index(shape, &index, *cache_type));
+        let mut words = Vec::new();
+        for entries in [Entries::of(shape, *cache_type)].into_iter().chain(index) {
+            words.extend((0..entries.heads * entries.words()).map(|place| match cache_type {
+                CacheType::F16 => bytemuck::cast([(); 2].map(|()| f16::from_f32(random.signed()))),
+                CacheType::Q8 if place % entries.words() < entries.sides * entries.width / 4 => {
+                    random.bits() as u32 | 0x0101_0101
+                }
+                CacheType::Q8 => random.bits() as u32 & 0x007f_007f | 0x3f00_3f00,
+            }));
+        }
+        words
     }
 
     pub fn build(&self, harness: &mut Harness) -> Result<Case> {
-        let Self { shape, cache_type, gated, .. } = *self;
-        let AttentionShape { heads, kv_heads, head_width, window } = shape;
+        let Self { shape, cache_type, gated, has_sinks, .. } = *self;
+        let AttentionShape { heads, kv_heads, head_width, window, index, .. } = shape;
         let mut tables = Vec::new();
         let rows = self.rows(&mut harness.random, &mut tables);
         let units = (tables.len() as u32).div_ceil(self.segments);
@@ -98,7 +104,10 @@ impl AttentionCase {
         let words = count * heads * head_width;
         // Large enough that a few keys take most of the weight.
         let queries = Vec::from_iter(harness.random.values(words).iter().map(|value| 8.0 * value));
-        let [keys, values] = [(); 2].map(|()| self.storable(&mut harness.random, count * kv_heads));
+        let [keys, values] =
+            [(); 2].map(|()| self.storable(&mut harness.random, count * kv_heads, head_width));
+        let (index_heads, index_width) = index.map_or((1, 4), |index| (index.heads, index.width));
+        let index_keys = self.storable(&mut harness.random, count, index_width);
         let mut arrays = vec![
             harness.noise(words)?,
             harness.array(&tables)?,
@@ -107,14 +116,23 @@ impl AttentionCase {
             harness.array(&queries)?,
             harness.noise(2 * words)?,
             harness.noise((Attention::scratch_bytes(&shape, count) / 4) as u32)?,
+            harness.array(&index_keys)?,
+            harness.noise(count * index_heads * index_width)?,
+            harness.noise(index.map_or(1, |_| count * (row_table.keys_end + 1)))?,
         ];
         let mut bytes = 8 * u64::from(words);
         for _ in 0..self.segments {
-            let cached = self.cached_words(&mut harness.random, units * PAGE_TOKENS * kv_heads);
+            let cached =
+                Vec::from_iter((0..units * PAGE_TOKENS).flat_map(|_| self.cached_slot(&mut harness.random)));
             bytes += 4 * cached.len() as u64;
             arrays.push(harness.array(&cached)?);
         }
-        let kind = if cache_type == CacheType::Q8 { " q8" } else { "" };
+        let kinds = [
+            (cache_type == CacheType::Q8, " q8"),
+            (shape.latent_width.is_some(), " latent"),
+            (index.is_some(), " indexed"),
+        ];
+        let kind = String::from_iter(kinds.into_iter().filter_map(|(is_so, kind)| is_so.then_some(kind)));
         let name =
             format!("attention {heads}/{kv_heads}x{head_width}{kind} cached={} rows={count}", self.runs[0].0);
         let case = Case::new(name, arrays, move |backend, buffers| {
@@ -123,15 +141,37 @@ impl AttentionCase {
                 first_unit: index * units,
                 units,
             };
-            let segments = Vec::from_iter(buffers[7..].iter().zip(0..).map(segment));
+            let segments = Vec::from_iter(buffers[10..].iter().zip(0..).map(segment));
             let cache =
                 PagedCache { shape, cache_type, tables: &buffers[1], rows: &row_table, segments: &segments };
-            backend.run(Kernel::CacheStore(CacheStore { cache, keys: &buffers[2], values: &buffers[3] }))?;
+            let entries = Entries::of(&shape, cache_type);
+            let values = shape.latent_width.is_none().then_some(&buffers[3]);
+            backend.run(Kernel::CacheStore(CacheStore { cache, entries, keys: &buffers[2], values }))?;
+            let selection = Selection::of(&cache, &buffers[9]);
+            if let Some((index, selection)) = index.zip(selection) {
+                let entries = Entries::of_index(&shape, &index, cache_type);
+                backend.run(Kernel::CacheStore(CacheStore {
+                    cache,
+                    entries,
+                    keys: &buffers[7],
+                    values: Some(&buffers[7]),
+                }))?;
+                backend.run(Kernel::Select(Select {
+                    cache,
+                    index,
+                    queries: &buffers[8],
+                    epsilon: 0.01,
+                    selection,
+                }))?;
+            }
             let gates = gated.then_some(&buffers[5]);
             backend.run(Kernel::Attention(Attention {
                 cache,
                 queries: &buffers[4],
                 gates,
+                sinks: has_sinks.then_some(Words { buffer: &buffers[4], at: 1 }),
+                scale: shape.usual_scale(),
+                selection,
                 scratch: &buffers[6],
                 output: &buffers[0],
             }))

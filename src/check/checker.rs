@@ -21,7 +21,10 @@ use crate::{
         tables::CacheType,
     },
     error::{Error, Result},
-    program::{AttentionShape, Combine, DeltaShape, Pairing},
+    program::{
+        AttentionShape, Columns, Combine, ConvolutionShape, DeltaShape, Function, Gating, IndexShape,
+        Mapping, Pairing,
+    },
     quant::Format,
     size::KIB,
     weights::Trial,
@@ -136,9 +139,12 @@ impl Checker<'_> {
     }
 
     pub fn other_kernels(&mut self) -> Result<()> {
-        for (groups, width, stride, combine) in
-            [(1, 577, 577, Combine::Replace), (1, 5120, 5120, Combine::Add), (5, 24, 48, Combine::Gate)]
-        {
+        for (groups, width, stride, combine) in [
+            (1, 577, 577, Combine::Replace),
+            (1, 5120, 5120, Combine::Add),
+            (5, 24, 48, Combine::Gate),
+            (2, 40, 40, Combine::Multiply),
+        ] {
             self.case(|harness| rowwise::norm(harness, 3, groups, width, stride, combine))?;
         }
         for (pairs, pairing) in [(18, Pairing::Halves), (5, Pairing::Halves), (9, Pairing::Adjacent)] {
@@ -151,9 +157,21 @@ impl Checker<'_> {
         for mix in [Mix::Gather, Mix::Scatter, Mix::Gated, Mix::Sum { chosen: 3 }] {
             self.case(|harness| rowwise::mix_rows(harness, mix, 3, 77))?;
         }
-        for (experts, chosen, renormalize) in [(3, 3, false), (130, 8, true), (512, 10, false)] {
-            self.case(|harness| rowwise::route(harness, 5, experts, chosen, renormalize))?;
+        let grouped = Gating { is_sigmoid: true, renormalize: true, scale: 1.5, groups: 8, chosen_groups: 3 };
+        let ungrouped = Gating { is_sigmoid: true, ..Gating::softmax(false) };
+        for (experts, chosen, gating) in [
+            (3, 3, Gating::softmax(false)),
+            (130, 8, Gating::softmax(true)),
+            (512, 10, Gating::softmax(false)),
+            (136, 8, grouped),
+            (384, 8, ungrouped),
+        ] {
+            self.case(|harness| rowwise::route(harness, 5, experts, chosen, gating))?;
         }
+        self.mappings()?;
+        self.grouped_products()?;
+        let shape = ConvolutionShape { channels: 77, taps: 4, dilation: 3 };
+        self.case(|harness| recurrent::convolution(harness, shape, &[1, 19, 2]))?;
         for width in [3, 49_153] {
             self.case(|harness| rowwise::logit_summary(harness, 2, width))?;
         }
@@ -164,6 +182,36 @@ impl Checker<'_> {
             let shape =
                 DeltaShape { key_heads, key_width, value_heads, value_width, taps, is_tiled: key_heads == 3 };
             self.case(|harness| recurrent::delta_net(harness, shape, &[1, 19, 2], true))?;
+        }
+        Ok(())
+    }
+
+    fn mappings(&mut self) -> Result<()> {
+        let alternate = Columns { first: 3, group_stride: 61, stride: 2 };
+        for combine in Combine::ALL {
+            self.case(|harness| {
+                rowwise::map(harness, Mapping::gather(3, 29, alternate).combined(combine), false)
+            })?;
+        }
+        for function in [Function::Silu, Function::Sigmoid, Function::Tanh, Function::SigmoidOfRoot] {
+            self.case(|harness| {
+                rowwise::map(harness, Mapping::copy(77).through(0.3, function).scaled(2.0), true)
+            })?;
+        }
+        let sum = Mapping { terms: 4, term_stride: 50, ..Mapping::scatter(2, 19, alternate) };
+        [sum, Mapping::scale_groups(4, 33)]
+            .into_iter()
+            .try_for_each(|mapping| self.case(|harness| rowwise::map(harness, mapping, false)))
+    }
+
+    /// The tile starts and ends inside a group.
+    fn grouped_products(&mut self) -> Result<()> {
+        let matrix =
+            DeviceMatrix::new(self.harness, random_matrix(Format::Bf16, 5 * 70, 96, 64), 75..333, 1)?;
+        for tokens in [1, 19] {
+            let case = matrix
+                .product(self.harness, ProductCase { groups: 5, ..ProductCase::plain(tokens, None) })?;
+            self.case(|_| Ok(Case { name: format!("grouped {}", case.name), ..case }))?;
         }
         Ok(())
     }
@@ -206,11 +254,25 @@ impl Checker<'_> {
 
 fn attention_cases() -> Vec<AttentionCase> {
     let case = |heads, kv_heads, head_width, window, runs: &[(u32, u32)]| {
-        AttentionCase::new(AttentionShape { heads, kv_heads, head_width, window }, runs)
+        AttentionCase::new(
+            AttentionShape { window, ..AttentionShape::new(heads, kv_heads, head_width) },
+            runs,
+        )
     };
+    let latent = |heads, head_width, width| AttentionShape {
+        latent_width: Some(width),
+        ..AttentionShape::new(heads, 1, head_width)
+    };
+    let index = Some(IndexShape { heads: 3, width: 40, group: 4, chosen_groups: 9 });
+    let indexed = AttentionShape { index, ..AttentionShape::new(2, 1, 32) };
     vec![
         case(3, 3, 4, None, &[(0, 1)]),
-        case(9, 3, 64, None, &[(0, 70)]),
+        AttentionCase { has_sinks: true, ..case(9, 3, 64, None, &[(0, 70)]) },
+        case(4, 2, 512, None, &[(70, 5)]),
+        AttentionCase::new(latent(4, 576, 512), &[(300, 1)]),
+        AttentionCase { cache_type: CacheType::Q8, ..AttentionCase::new(latent(3, 44, 36), &[(9, 6)]) },
+        AttentionCase { segments: 2, ..AttentionCase::new(indexed, &[(25, 20), (0, 3)]) },
+        AttentionCase { cache_type: CacheType::Q8, ..AttentionCase::new(indexed, &[(1300, 1)]) },
         case(8, 1, 128, None, &[(1100, 1)]),
         case(22, 2, 100, Some(37), &[(130, 9), (0, 3), (300, 1)]),
         AttentionCase { gated: true, segments: 3, ..case(12, 2, 256, None, &[(70, 1), (333, 1)]) },

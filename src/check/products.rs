@@ -50,6 +50,8 @@ pub struct ProductCase {
     pub method: Option<Method>,
     pub combine: Combine,
     pub biased: bool,
+    /// They must divide the matrix's rows.
+    pub groups: u32,
     /// As in real models, a few inputs are huge: beyond half precision, or within it until they are summed.
     pub has_outliers: bool,
     /// All of a token's inputs are alike, so that sums in integers come as near to overflow as they can.
@@ -63,6 +65,7 @@ impl ProductCase {
             method,
             combine: Combine::Replace,
             biased: false,
+            groups: 1,
             has_outliers: false,
             is_saturating: false,
         }
@@ -98,10 +101,10 @@ impl DeviceMatrix {
     }
 
     pub fn product(self: &Rc<Self>, harness: &mut Harness, case: ProductCase) -> Result<Case> {
-        let ProductCase { tokens, method, combine, biased, has_outliers, is_saturating } = case;
+        let ProductCase { tokens, method, combine, biased, groups, has_outliers, is_saturating } = case;
         let width = self.matrix.rows;
         let cols = self.layout.cols as usize;
-        let mut input = harness.random.values(tokens * self.layout.cols);
+        let mut input = harness.random.values(tokens * groups * self.layout.cols);
         if is_saturating {
             input.chunks_mut(cols).for_each(|token| token.fill(token[0]));
         }
@@ -124,6 +127,7 @@ impl DeviceMatrix {
                 backend.run(Kernel::Product(Product {
                     bias,
                     combine,
+                    groups,
                     ..Product::plain(tile, &buffers[2], tokens, &buffers[0], width)
                 }))
             });
@@ -137,7 +141,7 @@ impl DeviceMatrix {
         let share = if is_saturating { share * (cols as f64).sqrt() / 3.0 } else { share };
         let known = self.clone();
         let tolerance = move |_, index: usize, _| {
-            let input = &input[index / width as usize * cols..][..cols];
+            let input = &input[index / (width / groups) as usize * cols..][..cols];
             1e-6 + share * known.term_size(index as u32 % width, input)
         };
         let flops = 2 * self.layout.rows.len() as u64 * cols as u64 * u64::from(tokens);
@@ -190,13 +194,14 @@ impl DeviceMatrix {
             harness.array(&directory)?,
             harness.array(&slabs[0])?,
             harness.array(&slabs[1])?,
+            harness.noise(1 + 4 * rows)?,
         ];
         let case = Case::new(format!("routed product {}", self.label()), arrays, move |backend, buffers| {
             let matrices = ExpertMatrices {
                 format,
                 rows,
                 cols,
-                slabs: buffers[4..].to_vec(),
+                slabs: buffers[4..6].to_vec(),
                 tiles_each: 2,
                 directory_at: 0,
                 most_tile_rows: rows - 7,
@@ -210,6 +215,7 @@ impl DeviceMatrix {
                 first_input: 1,
                 routes_per_input: 2,
                 output: &buffers[0],
+                bias: Some(Words { buffer: &buffers[6], at: 1 }),
                 combine: Combine::Gate,
             }))
         });

@@ -1,18 +1,18 @@
-//! Cases for Gated DeltaNet: its output, and the state that it leaves.
+//! Cases for the recurrent kernels: their output, and the state that they leave.
 
 use super::case::{Case, Harness};
 use crate::{
     backend::{
         Kernel,
-        kernel::{DeltaNet, Segment},
+        kernel::{Convolution, DeltaNet, Segment, Words},
         tables::{Chain, ChainTable},
     },
     error::Result,
-    program::DeltaShape,
+    program::{ConvolutionShape, DeltaShape},
 };
 
 /// A sequence for each length. If `varied`, the first is fresh and the second leaves its state alone.
-pub fn delta_net(harness: &mut Harness, shape: DeltaShape, lengths: &[u32], varied: bool) -> Result<Case> {
+fn chains(lengths: &[u32], varied: bool) -> (Vec<u32>, ChainTable) {
     let mut rows = 0;
     let mut chains = Vec::new();
     for (length, unit) in lengths.iter().zip(0..) {
@@ -26,7 +26,37 @@ pub fn delta_net(harness: &mut Harness, shape: DeltaShape, lengths: &[u32], vari
     }
     let mut tables = Vec::new();
     let chain_table = ChainTable::append(&mut tables, &chains);
-    let units = lengths.len() as u32;
+    (tables, chain_table)
+}
+
+pub fn convolution(harness: &mut Harness, shape: ConvolutionShape, lengths: &[u32]) -> Result<Case> {
+    let (tables, chain_table) = chains(lengths, true);
+    let (rows, units) = (chain_table.steps, lengths.len() as u32);
+    let arrays = vec![
+        harness.noise(rows * shape.channels)?,
+        harness.noise(units * shape.state_words())?,
+        harness.array(&tables)?,
+        harness.noise(rows * shape.channels)?,
+        harness.noise(1 + shape.channels * shape.taps)?,
+    ];
+    let case =
+        Case::new(format!("convolution {} rows={rows}", shape.channels), arrays, move |backend, buffers| {
+            backend.run(Kernel::Convolution(Convolution {
+                shape,
+                output: &buffers[0],
+                state: &[Segment { buffer: buffers[1].clone(), first_unit: 0, units }],
+                tables: &buffers[2],
+                chains: &chain_table,
+                input: &buffers[3],
+                taps: Words { buffer: &buffers[4], at: 1 },
+            }))
+        });
+    Ok(Case { outputs: 2, ..case })
+}
+
+pub fn delta_net(harness: &mut Harness, shape: DeltaShape, lengths: &[u32], varied: bool) -> Result<Case> {
+    let (tables, chain_table) = chains(lengths, varied);
+    let (rows, units) = (chain_table.steps, lengths.len() as u32);
     let heads = shape.value_heads;
     let tap_words = shape.channels() * shape.taps;
     let mut vectors = harness.random.values(tap_words + 2 * heads);

@@ -4,12 +4,13 @@ use super::case::{Case, Harness};
 use crate::{
     backend::{
         Kernel,
-        kernel::{CANDIDATES, Gelu, LayerNorm, Mix, MixRows, RmsNorm, Rotary, Route, Summarize, Words},
+        kernel::{CANDIDATES, Gelu, LayerNorm, Map, Mix, MixRows, RmsNorm, Rotary, Route, Summarize, Words},
     },
     error::Result,
-    program::{Combine, Pairing},
+    program::{Combine, Gating, Mapping, Pairing},
 };
 
+/// One that multiplies has no weight.
 pub fn norm(
     harness: &mut Harness,
     rows: u32,
@@ -30,7 +31,7 @@ pub fn norm(
                 input: &buffers[1],
                 input_stride,
                 output: &buffers[0],
-                weight: Words { buffer: &buffers[2], at: 1 },
+                weight: (combine != Combine::Multiply).then_some(Words { buffer: &buffers[2], at: 1 }),
                 weight_per_group: true,
                 rows,
                 groups,
@@ -69,6 +70,32 @@ pub fn gelu(harness: &mut Harness, rows: u32, width: u32, is_exact: bool) -> Res
     Ok(Case { bytes: 2 * case.bytes, flops: 16 * u64::from(rows * width), ..case })
 }
 
+/// Between rows of 200 values, which reach past the clamped gate's limits.
+pub fn map(harness: &mut Harness, mapping: Mapping, is_in_place: bool) -> Result<Case> {
+    const WIDTH: u32 = 200;
+    let rows = 3;
+    let [held, input] = [(); 2]
+        .map(|()| Vec::from_iter(harness.random.values(1 + rows * WIDTH).iter().map(|value| 9.0 * value)));
+    let name =
+        format!("map {:?} {:?} {}x{}", mapping.function, mapping.combine, mapping.groups, mapping.width);
+    let case = Case::new(
+        name.to_lowercase(),
+        vec![harness.array(&held)?, harness.array(&input)?],
+        move |backend, buffers| {
+            let input = (!is_in_place).then_some(Words { buffer: &buffers[1], at: 1 });
+            backend.run(Kernel::Map(Map {
+                mapping,
+                input,
+                input_width: WIDTH,
+                output: &buffers[0],
+                output_width: WIDTH,
+                rows,
+            }))
+        },
+    );
+    Ok(Case { tolerance: Box::new(|_, _, expected| 2e-5 * f64::from(1.0 + expected.abs())), ..case })
+}
+
 /// With one key head.
 pub fn rotary(
     harness: &mut Harness,
@@ -87,7 +114,7 @@ pub fn rotary(
     let case = Case::new(name, arrays, move |backend, buffers| {
         backend.run(Kernel::Rotary(Rotary {
             queries: &buffers[0],
-            keys: &buffers[1],
+            keys: Some(&buffers[1]),
             cos_sin: Words { buffer: &buffers[2], at: 1 },
             rows,
             query_heads,
@@ -132,14 +159,21 @@ pub fn mix_rows(harness: &mut Harness, mix: Mix, rows: u32, width: u32) -> Resul
     Ok(Case { bytes: 12 * u64::from(rows * width), flops: 2 * u64::from(routes * width), ..case })
 }
 
-pub fn route(harness: &mut Harness, rows: u32, experts: u32, chosen: u32, renormalize: bool) -> Result<Case> {
+pub fn route(harness: &mut Harness, rows: u32, experts: u32, chosen: u32, gating: Gating) -> Result<Case> {
     // Coarse, so that some are tied.
     let scores = Vec::from_iter(
         harness.random.values(rows * experts).iter().map(|value| (20.0 * value).round() / 4.0),
     );
-    let arrays = vec![harness.array(&vec![0u32; (2 + 2 * rows * chosen) as usize])?, harness.array(&scores)?];
-    let case =
-        Case::new(format!("route {chosen} of {experts} rows={rows}"), arrays, move |backend, buffers| {
+    let arrays = vec![
+        harness.array(&vec![0u32; (2 + 2 * rows * chosen) as usize])?,
+        harness.array(&scores)?,
+        harness.noise(1 + 2 * experts)?,
+    ];
+    let kind = if gating.is_sigmoid { " sigmoid" } else { "" };
+    let case = Case::new(
+        format!("route{kind} {chosen} of {experts} rows={rows}"),
+        arrays,
+        move |backend, buffers| {
             let choices = Words { buffer: &buffers[0], at: 2 };
             backend.run(Kernel::Route(Route {
                 scores: &buffers[1],
@@ -147,9 +181,13 @@ pub fn route(harness: &mut Harness, rows: u32, experts: u32, chosen: u32, renorm
                 rows,
                 experts,
                 chosen,
-                renormalize,
+                gating,
+                vectors: &buffers[2],
+                choice_bias_at: gating.is_sigmoid.then_some(1),
+                factors_at: gating.renormalize.then_some(1 + experts),
             }))
-        });
+        },
+    );
     Ok(Case { tolerance: Box::new(|_, index, _| if index % 2 == 0 { 0.0 } else { 2e-6 }), ..case })
 }
 

@@ -36,8 +36,24 @@ impl Config {
         Self { path: self.path.clone(), fields, is_gguf: self.is_gguf }
     }
 
-    pub(super) fn with_json(&self, object: Value) -> Self {
+    pub fn with_json(&self, object: Value) -> Self {
         self.with_fields(if let Value::Object(fields) = object { fields } else { Map::new() })
+    }
+
+    /// With those of an object's fields that it lacks. A null stays.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let mut config = self.with_json(defaults);
+        config.fields.extend(self.fields.clone());
+        config
+    }
+
+    /// That of the text model, in a multimodal one.
+    pub fn text(&self) -> Result<Self> {
+        Ok(self.section("text_config")?.unwrap_or_else(|| self.clone()))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.fields.get(name).is_some_and(|value| !value.is_null())
     }
 
     pub fn path(&self) -> &Path {
@@ -64,6 +80,19 @@ impl Config {
 
     pub fn size_or(&self, name: &str, default: u32) -> Result<u32> {
         self.checked_size(name, self.get(name)?.unwrap_or(default))
+    }
+
+    /// `None` for 0 too.
+    pub fn optional_size(&self, name: &str) -> Result<Option<u32>> {
+        self.get(name)?.filter(|&size| size > 0).map(|size| self.checked_size(name, size)).transpose()
+    }
+
+    /// A size that others make up.
+    pub fn product(&self, what: &str, sizes: &[u32]) -> Result<u32> {
+        match sizes.iter().fold(1u32, |product, &size| product.saturating_mul(size)) {
+            product @ ..=MAX_SIZE => Ok(product),
+            _ => Err(self.wrong(format!("{what} would be wider than {MAX_SIZE}"))),
+        }
     }
 
     fn checked_size(&self, name: &str, size: u32) -> Result<u32> {

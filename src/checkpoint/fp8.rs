@@ -29,7 +29,7 @@ pub(super) fn find_scales(tensors: &Tensors, weight: &Tensor, shape: &[u32]) -> 
     };
     // At most one power of two cuts a side into two or more blocks; any large one leaves it whole.
     let side = |size: u32, count: u64| {
-        (0..=24).rev().map(|shift| 1 << shift).find(|&side| u64::from(size.div_ceil(side)) == count)
+        (0..=30).rev().map(|shift| 1 << shift).find(|&side| u64::from(size.div_ceil(side)) == count)
     };
     match counts.map(|[down, across]| [side(*rows, down), side(*cols, across)]) {
         Some([Some(high), Some(wide @ MIN_FP8_BLOCK_COLS..)]) => Ok(Some(Fp8Scales {

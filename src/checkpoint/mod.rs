@@ -2,6 +2,7 @@
 
 mod bitsandbytes;
 mod config;
+mod derived;
 mod fp8;
 pub mod gguf;
 pub mod hub;
@@ -15,6 +16,7 @@ mod tensors;
 mod tile;
 
 pub use config::Config;
+pub use derived::LatentSizes;
 pub use fp8::MIN_FP8_BLOCK_COLS;
 pub use lock::wait_for_lock;
 pub use matrix::{Blocks, Encoding, Fp8Scales, Matrix};

@@ -23,8 +23,12 @@ pub fn standardize(tensors: &mut BTreeMap<String, Tensor>, config: &Config) -> R
     Ok(())
 }
 
+/// Gemma 3 and Kimi K2.5 have a whole text model under `language_model.`.
 /// transformers 5.5 saved Qwen3.5 with `language_model.` repeated, and the tower beneath it.
 fn unnested(name: &str) -> Option<String> {
+    if let Some(rest) = name.strip_prefix("language_model.") {
+        return Some(rest.strip_prefix("model.").map_or(rest.into(), |rest| format!("{TEXT_ROOT}.{rest}")));
+    }
     let inner = name.strip_prefix(TEXT_ROOT)?.strip_prefix('.')?;
     let rest = inner.trim_start_matches("language_model.");
     if rest.starts_with("visual.") {

@@ -17,15 +17,43 @@ use crate::error::{Error, Result};
 /// Direct reads must start and end on the device's blocks, which are at most this large.
 const BLOCK: u64 = 4096;
 const BOUNCE_BYTES: u64 = (4 << 20) + 2 * BLOCK;
+/// So much is derived at a time.
+const DERIVED_BYTES: usize = 4 << 20;
 /// A few handles a thread keep a model of many shards under macOS's limit of 256.
 const OPEN_FILES: usize = 4;
 
 #[derive(Debug)]
 pub enum Source {
     /// With the length and time that it had when its header was read.
-    File { path: PathBuf, bytes: u64, modified: Option<SystemTime> },
-    /// Weights that checks and probes make up.
+    File {
+        path: PathBuf,
+        bytes: u64,
+        modified: Option<SystemTime>,
+    },
+    /// Weights that are made up, or worked out once.
     Memory(Vec<u8>),
+    Derived(Derived),
+}
+
+/// Rows that are made from what files hold, each time that they are read.
+#[derive(Debug)]
+pub struct Derived {
+    /// The file that most of it comes from.
+    pub stored: Arc<Source>,
+    pub bytes: u64,
+    pub row_bytes: u64,
+    pub rule: Box<dyn Derivation>,
+}
+
+pub trait Derivation: std::fmt::Debug + Send + Sync {
+    /// Emits the bytes of these rows, in order.
+    fn rows(
+        &self,
+        rows: Range<u64>,
+        files: &mut FileReader,
+        caching: Caching,
+        emit: &mut dyn FnMut(&[u8]),
+    ) -> Result<()>;
 }
 
 impl Source {
@@ -37,6 +65,7 @@ impl Source {
         match self {
             Self::File { bytes, .. } => *bytes,
             Self::Memory(bytes) => bytes.len() as u64,
+            Self::Derived(derived) => derived.bytes,
         }
     }
 
@@ -44,7 +73,13 @@ impl Source {
         match self {
             Self::File { path, .. } => path,
             Self::Memory(_) => Path::new("memory"),
+            Self::Derived(derived) => derived.stored.path(),
         }
+    }
+
+    /// Itself, or the file that it is derived from.
+    pub fn stored(self: &Arc<Self>) -> &Arc<Self> {
+        if let Self::Derived(derived) = &**self { &derived.stored } else { self }
     }
 }
 
@@ -84,6 +119,8 @@ pub struct FileReader {
     open: Vec<(Arc<Source>, Caching, File)>,
     /// Tensors are not block-aligned, and drivers refuse direct reads into mapped device memory.
     bounce: Option<MmapMut>,
+    /// For what derived rows are made from.
+    spare: Vec<u8>,
 }
 
 impl FileReader {
@@ -98,6 +135,9 @@ impl FileReader {
             target.copy_from_slice(&bytes[span.offset as usize..][..target.len()]);
             return Ok(());
         }
+        if let Source::Derived(derived) = &*span.source {
+            return self.read_derived(derived, span.offset, target, caching);
+        }
         self.read_file(span, target, caching).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof | ErrorKind::StaleNetworkFileHandle => Error::checkpoint(
                 span.source.path(),
@@ -105,6 +145,47 @@ impl FileReader {
             ),
             _ => Error::io("read", span.source.path())(error),
         })
+    }
+
+    /// Lends `work` the bytes of some spans.
+    pub fn with_contents<const N: usize>(
+        &mut self,
+        spans: &[Span; N],
+        caching: Caching,
+        work: impl FnOnce([&[u8]; N]),
+    ) -> Result<()> {
+        let mut spare = std::mem::take(&mut self.spare);
+        spare.resize(spare.len().max(spans.iter().map(|span| span.bytes as usize).sum()), 0);
+        let mut rest = &mut spare[..];
+        let mut contents = [&[][..]; N];
+        for (span, content) in spans.iter().zip(&mut contents) {
+            let own;
+            (own, rest) = rest.split_at_mut(span.bytes as usize);
+            self.read(span, own, caching)?;
+            *content = own;
+        }
+        work(contents);
+        self.spare = spare;
+        Ok(())
+    }
+
+    fn read_derived(
+        &mut self,
+        derived: &Derived,
+        offset: u64,
+        target: &mut [u8],
+        caching: Caching,
+    ) -> Result<()> {
+        for (mut rest, offset) in target.chunks_mut(DERIVED_BYTES).zip((offset..).step_by(DERIVED_BYTES)) {
+            let rows = offset / derived.row_bytes..(offset + rest.len() as u64).div_ceil(derived.row_bytes);
+            let mut to_skip = (offset % derived.row_bytes) as usize;
+            derived.rule.rows(rows, self, caching, &mut |bytes| {
+                let bytes = &bytes[std::mem::take(&mut to_skip)..];
+                let own = rest.split_off_mut(..bytes.len().min(rest.len())).unwrap_or_default();
+                own.copy_from_slice(&bytes[..own.len()]);
+            })?;
+        }
+        Ok(())
     }
 
     fn read_file(&mut self, span: &Span, target: &mut [u8], caching: Caching) -> io::Result<()> {

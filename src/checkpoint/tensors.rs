@@ -12,7 +12,7 @@ use safetensors::tensor::Metadata;
 
 use super::{
     config::Config,
-    gguf,
+    derived, gguf,
     hub::{Index, Repository, shard_names, shards_with},
     names,
     reader::{Source, Span},
@@ -64,7 +64,9 @@ impl Tensors {
         let headers_only = !parts.iter().all(|part| path(part).is_file());
         let mut tensors =
             Self { folder: path(&parts[0]), is_gguf: true, by_name: BTreeMap::new(), headers_only };
-        tensors.add(gguf::tensors(repository, parts)?)?;
+        let (config, stored) = gguf::tensors(repository, parts)?;
+        tensors.add(stored)?;
+        derived::derive(&mut tensors, &config)?;
         Ok(tensors)
     }
 
@@ -110,8 +112,39 @@ impl Tensors {
                 }
             }
         }
-        names::standardize(&mut tensors.by_name, &Config::read(&folder.join("config.json"))?)?;
+        let config = Config::read(&folder.join("config.json"))?;
+        names::standardize(&mut tensors.by_name, &config)?;
+        derived::derive(&mut tensors, &config)?;
         Ok(tensors)
+    }
+
+    /// Those of one safetensors file, as it names them.
+    pub fn in_file(path: &Path) -> Result<Vec<Tensor>> {
+        let (header, source) = read_header(path)?;
+        parse_header(&header, source)
+    }
+
+    /// In place of any of that name and its quantization state.
+    pub fn put(&mut self, tensor: Tensor) {
+        let own = Vec::from_iter(
+            self.by_name
+                .range(tensor.name.clone()..)
+                .map(|entry| entry.0)
+                .take_while(|name| name.starts_with(&tensor.name))
+                .cloned(),
+        );
+        own.iter().for_each(|name| _ = self.by_name.remove(name));
+        self.by_name.insert(tensor.name.clone(), tensor);
+    }
+
+    pub(super) fn remove(&mut self, name: &str) -> Option<Tensor> {
+        self.by_name.remove(name)
+    }
+
+    pub(super) fn take(&mut self, name: &str) -> Result<Tensor> {
+        let tensor = self.get(name)?.clone();
+        self.remove(name);
+        Ok(tensor)
     }
 
     /// A checkpoint of which only these shapes are known.

@@ -4,9 +4,12 @@ use std::{ops::Range, sync::OnceLock};
 
 use super::{
     matrix::{Encoding, Matrix},
-    reader::Span,
+    reader::{Caching, FileReader, Span},
 };
-use crate::quant::{BlockType, Format, TileHeader};
+use crate::{
+    error::Result,
+    quant::{BlockType, Format, Tile, TileHeader},
+};
 
 #[derive(Clone, Debug)]
 pub struct TileLayout {
@@ -52,6 +55,22 @@ fn grid_of(kind: BlockType) -> Option<&'static Span> {
 }
 
 impl Matrix {
+    /// Reads some rows on the host.
+    pub fn decode(&self, rows: Range<u32>, files: &mut FileReader) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; rows.len() * self.cols as usize];
+        let layout = self.tile(rows);
+        let mut bytes = vec![0; layout.bytes as usize];
+        for (at, span) in &layout.pieces {
+            files.read(span, &mut bytes[*at as usize..][..span.bytes as usize], Caching::Cached)?;
+        }
+        let tile = Tile { format: layout.format, header: &layout.header, bytes: &bytes };
+        values
+            .chunks_mut(self.cols as usize)
+            .enumerate()
+            .for_each(|(row, values)| tile.decode_row(row, values));
+        Ok(values)
+    }
+
     pub fn tile(&self, rows: Range<u32>) -> TileLayout {
         let stored_rows = u64::from(self.first_row + rows.start)..u64::from(self.first_row + rows.end);
         let weights = scaled(&stored_rows, self.cols.into());

@@ -181,6 +181,9 @@ pub struct ModelFlags {
     /// Where quantized copies are kept [default: the user's cache folder]
     #[arg(long, value_name = "DIR")]
     shard_dir: Option<PathBuf>,
+    /// Apply a PEFT LoRA adapter: a folder or a Hugging Face id
+    #[arg(long, value_name = "DIR")]
+    lora: Option<String>,
     /// What proposes tokens for each pass to verify; no choice changes the answer
     #[arg(long, value_name = "auto|none|ngram|mtp|MODEL", default_value = "auto", value_parser = draft, help_heading = "Speculation")]
     draft: Draft,
@@ -228,6 +231,7 @@ impl ModelFlags {
             upload: self.upload,
             page_cache: self.page_cache,
             cache_type: self.cache_type,
+            lora: self.lora.clone(),
             draft: self.draft.clone(),
             draft_tokens: self.draft_tokens.0,
             mtp_from: self.mtp_from.clone(),

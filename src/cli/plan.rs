@@ -140,7 +140,7 @@ pub fn run(args: &Args) -> Outcome {
     let mut planner = model
         .planner_for(tensors, device.backend == Api::Cpu, &options, |settings| target.machine(settings))?;
     if compressed.is_none() {
-        planner.weights = model.as_if_compressed(&planner, tensors, &options)?.into();
+        planner.weights = model.as_if_compressed(&planner, &options).into();
     }
     let drafter = DraftPlan::new(&model, tensors, &mut planner, &options, false)?.name;
     let drafter_bytes = planner.machine.drafter_bytes;

@@ -3,7 +3,7 @@
 use super::{flags::HubFlags, outcome::Outcome, output};
 use crate::checkpoint::{
     Tensors,
-    hub::{HubOptions, Repository},
+    hub::{ADAPTER_WEIGHTS, HubOptions, Repository},
 };
 use crate::engine::{Options, Sources};
 
@@ -39,7 +39,12 @@ pub fn run(args: &Args) -> Outcome {
     repository.download_files(&companions)?;
     let folder = repository.folder();
     let file = repository.gguf().map(|files| folder.join(&files.parts[0]));
-    let bytes: u64 = Tensors::survey(&repository)?.iter().map(|tensor| tensor.span.bytes).sum();
+    let bytes: u64 = match repository.holds()?.model {
+        true => Tensors::survey(&repository)?.iter().map(|tensor| tensor.span.bytes).sum(),
+        false => {
+            Tensors::in_file(&folder.join(ADAPTER_WEIGHTS))?.iter().map(|tensor| tensor.span.bytes).sum()
+        }
+    };
     if args.json {
         let mut report = serde_json::json!({"folder": folder.to_string_lossy(), "weight_bytes": bytes});
         if let Some(file) = &file {

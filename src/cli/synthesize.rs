@@ -15,15 +15,17 @@ use crate::{
 #[command(after_help = "The model writes nonsense, at the real one's cost. Each byte of a prompt is one \
                         token: sluice run DIR --raw -p ab -n 2")]
 pub struct Args {
-    /// llama-3.1-70b, qwen3-8b, qwen3-30b-a3b, qwen3.8-27b, or a model's config.json
+    /// A model's config.json, or one of llama-3.1-70b, qwen3-8b, qwen3-30b-a3b, qwen3-next-80b, qwen3.8-27b,
+    /// qwen3.8-flash-next, phi-4, gpt-oss-20b, gpt-oss-120b, gemma-3-27b, gemma-4-e4b, gemma-4-26b-a4b,
+    /// gemma-4-31b, glm-4.5-air, glm-4.7-flash, deepseek-v3, kimi-k2
     #[arg(value_name = "PRESET|CONFIG")]
     model: String,
     /// A new or empty folder
     #[arg(value_name = "DIR")]
     folder: PathBuf,
-    /// How the matrices are stored
-    #[arg(long, default_value = "nf4")]
-    format: SyntheticFormat,
+    /// How the matrices are stored [default: nf4, or mxfp4 for gpt-oss]
+    #[arg(long)]
+    format: Option<SyntheticFormat>,
     /// In place of the model's number of layers
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     layers: Option<u16>,

@@ -50,7 +50,7 @@ pub struct Stamp {
 /// By file name.
 pub fn stamps(folder: &Path, tensors: &Tensors) -> Result<BTreeMap<String, Stamp>> {
     let sources: BTreeMap<_, _> =
-        tensors.iter().map(|one| (one.span.source.path(), &one.span.source)).collect();
+        tensors.iter().map(|one| (one.span.source.path(), one.span.source.stored())).collect();
     let mut stamps = BTreeMap::new();
     let mut reader = FileReader::default();
     for (path, source) in sources {

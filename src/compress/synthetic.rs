@@ -11,7 +11,7 @@ use super::{
     companions,
     compression::Compression,
     placeholders,
-    presets::PRESETS,
+    presets::presets,
     quantize::{BLOCK, NESTED_BLOCK, NF4_TABLE, NestedScales},
     shard::{self, Entry, Shard, ShardWriter},
     work::{self, Watcher, Work},
@@ -36,12 +36,15 @@ pub enum SyntheticFormat {
     /// Double-quantized, with the embedding and the output head in BF16
     Nf4,
     Bf16,
+    /// gpt-oss's experts as they are published, with the rest in BF16
+    Mxfp4,
 }
 
 enum Fill {
     /// With this root mean square.
     Nf4(f32),
     Bf16(f32),
+    Mxfp4(f32),
     Vector(Transform),
 }
 
@@ -52,9 +55,21 @@ struct Weight {
 }
 
 impl Weight {
+    fn mxfp4_names(&self) -> [String; 2] {
+        ["blocks", "scales"].map(|part| format!("{}_{part}", self.name.trim_end_matches(".weight")))
+    }
+
     fn entries(&self) -> Vec<Entry> {
         match self.fill {
             Fill::Nf4(_) => companions::entries(Compression::FourBit, &self.name, &self.shape),
+            Fill::Mxfp4(_) => {
+                let [codes, scales] = self.mxfp4_names();
+                let blocks = [self.shape[0], self.shape[1], self.shape[2] / 32];
+                vec![
+                    Entry::new(&codes, Dtype::U8, &[&blocks[..], &[16]].concat()),
+                    Entry::new(&scales, Dtype::U8, &blocks),
+                ]
+            }
             _ => vec![Entry::new(&self.name, Dtype::BF16, &self.shape)],
         }
     }
@@ -69,8 +84,18 @@ pub struct Synthetic {
 
 impl Synthetic {
     /// `model` is a preset's name or the path of a config.
-    pub fn new(model: &str, format: SyntheticFormat, layers: Option<usize>) -> Result<Self> {
+    pub fn new(model: &str, format: Option<SyntheticFormat>, layers: Option<usize>) -> Result<Self> {
         let mut config = find_config(model)?;
+        let takes_mxfp4 = config.require::<String>("model_type")? == "gpt_oss"
+            && config.size("hidden_size")? % 32 == 0
+            && config.size("intermediate_size")? % 32 == 0;
+        let format =
+            format.unwrap_or(if takes_mxfp4 { SyntheticFormat::Mxfp4 } else { SyntheticFormat::Nf4 });
+        if format == SyntheticFormat::Mxfp4 && !takes_mxfp4 {
+            return Err(Error::InvalidInput(
+                "--format mxfp4 is for gpt-oss alone, at widths that are multiples of 32".into(),
+            ));
+        }
         if let Some(layers) = layers {
             match config.fields.get_mut("text_config").and_then(Value::as_object_mut) {
                 Some(text) => set_layers(text, layers),
@@ -100,6 +125,9 @@ impl Synthetic {
             skipped.extend(tower.as_ref().map(|_| model::TOWER_PREFIX.trim_end_matches('.')));
             let quantization = companions::quantization_config(Compression::FourBit, Float::Bf16, &skipped);
             config.fields.insert("quantization_config".into(), quantization);
+        }
+        if format == SyntheticFormat::Mxfp4 {
+            config.fields.insert("quantization_config".into(), serde_json::json!({"quant_method": "mxfp4"}));
         }
         Ok(Self {
             config: config.fields,
@@ -137,12 +165,13 @@ impl Synthetic {
 
 fn find_config(model: &str) -> Result<Config> {
     let path = Path::new(model);
-    match PRESETS.iter().find(|(name, _)| *name == model) {
-        Some((_, preset)) => Ok(Config::new(path, preset().as_object().cloned().unwrap_or_default())),
+    let presets = presets();
+    match presets.get(model) {
+        Some(preset) => Ok(Config::new(path, preset.as_object().cloned().unwrap_or_default())),
         None if path.is_file() => Config::read(path),
         None => Err(Error::InvalidInput(format!(
             "{model} is neither a config file nor one of the presets {}",
-            PRESETS.map(|(name, _)| name).join(", ")
+            Vec::from_iter(presets.keys().cloned()).join(", ")
         ))),
     }
 }
@@ -150,12 +179,31 @@ fn find_config(model: &str) -> Result<Config> {
 fn set_layers(config: &mut Map<String, Value>, layers: usize) {
     let name = if config.contains_key("num_layers") { "num_layers" } else { "num_hidden_layers" };
     config.insert(name.into(), layers.into());
+    // Even a few layers then show each kind.
+    for (field, most) in
+        [("first_k_dense_replace", 1), ("num_kv_shared_layers", layers.saturating_sub(2).min(2))]
+    {
+        if let Some(count) = config.get_mut(field).filter(|count| count.as_u64() > Some(most as u64)) {
+            *count = most.into();
+        }
+    }
+    if let Some(Value::Array(numbers)) = config.get_mut("ple_layer_ids") {
+        numbers
+            .iter_mut()
+            .filter(|number| number.as_u64() >= Some(layers as u64))
+            .for_each(|number| *number = 1.into());
+    }
+    let shared = config.get("num_kv_shared_layers").and_then(Value::as_u64).unwrap_or(0);
     if let Some(Value::Array(types)) = config.get_mut("layer_types") {
         let mut kept: Vec<_> = types.iter().cycle().take(layers).cloned().collect();
         // Even two layers show both kinds.
         let lost = types.iter().find(|kind| !kept.contains(kind));
         if let (Some(kind), [_, .., last]) = (lost, &mut kept[..]) {
             *last = kind.clone();
+        }
+        // Layers that share caches need each kind before them too.
+        if let Some(last) = types.last().filter(|_| shared > 0) {
+            kept[1] = last.clone();
         }
         *types = kept;
     }
@@ -169,6 +217,7 @@ fn weights_of(program: &Program, format: SyntheticFormat) -> Vec<Weight> {
         let fill = match format {
             _ if matrix.name == *head => Fill::Bf16(HEAD_GAIN * size),
             SyntheticFormat::Nf4 if !matrix.is_sensitive => Fill::Nf4(size),
+            SyntheticFormat::Mxfp4 if matrix.row_axes == 2 => Fill::Mxfp4(size),
             _ => Fill::Bf16(size),
         };
         (matrix, fill)
@@ -179,6 +228,7 @@ fn weights_of(program: &Program, format: SyntheticFormat) -> Vec<Weight> {
     vectors
         .chain(matrices)
         .chain([(&program.embedding, Fill::Bf16(1.0))])
+        .chain(program.lookups.iter().map(|lookup| (&lookup.table, Fill::Bf16(1.0 / lookup.scale))))
         .filter(|(weight, _)| seen.insert(&weight.name))
         .map(|(weight, fill)| Weight {
             name: weight.name.clone(),
@@ -206,6 +256,16 @@ fn write_weight(out: &mut ShardWriter, weight: &Weight, random: &mut Random, wor
             let least = u64::from(bf16::from_f32(size / (35.0f32 / 6.0).sqrt()).to_bits());
             let four_values = |bits| (bits & 0x80ff_80ff_80ff_80ff) + least * 0x0001_0001_0001_0001;
             write_noise(out, name, 2 * values, random.bits(), work, four_values)
+        }
+        Fill::Mxfp4(size) => {
+            /// The root mean square of the sixteen values.
+            const CODE_SIZE: f32 = 2.93;
+            let [codes, scales] = weight.mxfp4_names();
+            write_noise(out, &codes, values / 2, random.bits(), work, |bits| bits)?;
+            // Each block has one of the two nearest powers of two.
+            let least = (127.0 + (size / CODE_SIZE).log2()) as u64;
+            const BYTES: u64 = 0x0101_0101_0101_0101;
+            write_noise(out, &scales, values / 32, random.bits(), work, |bits| (bits & BYTES) + least * BYTES)
         }
         Fill::Nf4(size) => {
             write_noise(out, name, values.div_ceil(2), random.bits(), work, |bits| bits)?;
@@ -259,7 +319,7 @@ mod tests {
             ("qwen3.8-27b", 17_653_124_736 + 921_460_192, 53_791_996_928 + 921_460_192),
         ] {
             let bytes = |format| -> u64 {
-                let shards = Synthetic::new(preset, format, None).unwrap().shards;
+                let shards = Synthetic::new(preset, Some(format), None).unwrap().shards;
                 let entries = shards.iter().flat_map(|shard| &shard.entries);
                 entries.filter(|entry| !entry.is_text).map(Entry::bytes).sum()
             };
@@ -269,7 +329,7 @@ mod tests {
 
     #[test]
     fn two_layers_of_a_hybrid_are_one_of_each_kind() {
-        let config = Synthetic::new("qwen3.8-27b", SyntheticFormat::Nf4, Some(2)).unwrap().config;
+        let config = Synthetic::new("qwen3.8-27b", None, Some(2)).unwrap().config;
         assert_eq!(config["text_config"]["layer_types"], json!(["linear_attention", "full_attention"]));
     }
 }

@@ -37,6 +37,15 @@ impl Tree {
         order
     }
 
+    /// Of a ranked tree, the path that goes on with the most probable child each time.
+    pub fn best_chain(&self) -> Self {
+        let first_child = |parent| self.nodes.iter().position(|node| node.parent == parent);
+        let path = std::iter::successors(first_child(None), |&node| first_child(Some(node)));
+        let renumbered =
+            |(place, node): (usize, usize)| Node { parent: place.checked_sub(1), ..self.nodes[node] };
+        Self { nodes: path.enumerate().map(renumbered).collect() }
+    }
+
     /// The most probable nodes as a tree, any first part of which is a tree too.
     pub fn best(&self, most: usize) -> Self {
         let order = self.ranking(most);

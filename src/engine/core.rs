@@ -6,6 +6,7 @@ use super::{drafter::DraftPlan, identity::Identity, model::Model, options::Optio
 use crate::{
     backend::{self, Device, DeviceInfo},
     error::Result,
+    model::Adapter,
     runtime::{PassSize, Runtime},
     scheduler::{Policy, Scheduler},
     trace::{Monitor, Trace},
@@ -52,7 +53,8 @@ impl Engine {
         tune_if_new(&**device, matrices, budget, &options.interrupt)?;
         let helper = model.recruit_helper(&mut planner, device, options, true)?;
         let speculation = draft_plan.start(&planner, device, options)?;
-        model.identity = Identity::of(&tensors);
+        let adapter_tensors = model.adapter.as_ref().map_or(&[][..], Adapter::tensors);
+        model.identity = Identity::of(tensors.iter()).and(Identity::of(adapter_tensors.iter()));
         tensors.add(model.companions.tower_tensors(&model.repository)?)?;
         model.vision =
             Vision::find(model.repository.folder(), &model.config, &tensors, &planner, options.max_pixels)?

@@ -129,8 +129,7 @@ impl DraftPlan {
     }
 }
 
-fn drafting_planner(program: crate::program::Program, tensors: &Tensors, main: &Planner) -> Result<Planner> {
-    let weights = Weights::find(&program, tensors)?;
+fn drafting_planner(program: crate::program::Program, weights: Weights, main: &Planner) -> Planner {
     // Its share is fixed, and the RAM tier is the model's.
     let settings = Settings {
         vram_bytes: Some(0),
@@ -138,7 +137,7 @@ fn drafting_planner(program: crate::program::Program, tensors: &Tensors, main: &
         upload: main.settings.upload,
         ..Settings::default()
     };
-    Ok(Planner::new(program, weights, settings, main.machine))
+    Planner::new(program, weights, settings, main.machine)
 }
 
 /// The revision, the context and the compression are the main model's alone.
@@ -162,7 +161,8 @@ fn small_model(
         )));
     }
     let tensors = if download { small.download()? } else { Tensors::survey(&small.repository)? };
-    drafting_planner(model::program_for(&small.config, &tensors)?, &tensors, main)
+    let (program, weights) = small.program(&tensors)?;
+    Ok(drafting_planner(program, weights, main))
 }
 
 fn mtp_head(
@@ -202,5 +202,7 @@ fn mtp_head(
         )));
     }
     let has = |name: &str| tensors.find(name).is_some();
-    drafting_planner(model::mtp_program(&config, &main.program, head_rows, &has)?, &tensors, main)
+    let program = model::mtp_program(&config, &main.program, head_rows, &has)?;
+    let weights = Weights::find(&program, &tensors)?;
+    Ok(drafting_planner(program, weights, main))
 }

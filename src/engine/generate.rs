@@ -173,6 +173,7 @@ fn answer_rules(model: &Model, request: &Request, prompt: &Encoded) -> Result<Ru
     let mut tags = Vec::new();
     if is_chat {
         tags.extend(format.thinking);
+        tags.extend(format.layout_tokens);
         tags.extend(format.call_tokens.iter().filter(|_| has_tools));
     }
     let context = if is_chat && !prompt.start.is_continued { &[] } else { &prompt.ids[..] };

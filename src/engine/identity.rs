@@ -1,7 +1,7 @@
 //! Tells one model's weights from another's, and notices when their files change.
 
 use crate::{
-    checkpoint::{FileReader, Span, Tensors},
+    checkpoint::{FileReader, Span, Tensor},
     error::Result,
     random::mix,
 };
@@ -18,9 +18,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn of(tensors: &Tensors) -> Self {
-        let mut spans =
-            Vec::from_iter(tensors.iter().map(|tensor| &tensor.span).filter(|span| span.bytes > 0));
+    pub fn of<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Self {
+        let mut spans = Vec::from_iter(tensors.map(|tensor| &tensor.span).filter(|span| span.bytes > 0));
         spans.sort_by_key(|span| (span.source.path().file_name(), span.offset));
         // One tensor may go by two names.
         spans.dedup_by_key(|span| (span.source.path().to_owned(), span.offset));
@@ -28,6 +27,10 @@ impl Identity {
         let samples = samples.map(|span| span.slice(0..span.bytes.min(SAMPLE_BYTES))).collect();
         spans.dedup_by_key(|span| span.source.path().to_owned());
         Self { samples, files: spans.iter().map(|span| span.slice(0..1)).collect() }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self { samples: [self.samples, other.samples].concat(), files: [self.files, other.files].concat() }
     }
 
     /// The same wherever the files lie, and different for a fine-tune or another quantization. It is

@@ -1,15 +1,20 @@
 //! All that is known of a model before its weights are downloaded or a GPU is opened.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
-use super::{identity::Identity, options::Options, sources::Sources};
+use super::{
+    identity::Identity,
+    options::Options,
+    sources::{self, Sources},
+};
 use crate::{
     backend::Device,
     checkpoint::{Config, Tensors, gguf::Companions, hub::Repository},
     compress::{Compression, Compressor},
     error::{Error, Result},
-    model::{self, Weights},
+    model::{self, Adapter, Weights},
     plan::{Machine, Planner, Settings},
+    program::Program,
     quant::Format,
     sampling::Sampling,
     scheduler::Policy,
@@ -19,6 +24,7 @@ use crate::{
 
 pub struct Model {
     pub repository: Repository,
+    pub(super) adapter: Option<Adapter>,
     pub(super) companions: Companions,
     pub config: Config,
     pub tokenizer: Tokenizer,
@@ -40,7 +46,7 @@ pub struct Model {
 impl Model {
     pub fn locate(name: &str, options: &Options) -> Result<Self> {
         options.check()?;
-        let repository = Repository::locate(name, &options.hub())?;
+        let (repository, adapter) = sources::locate(name, options)?;
         let mut sources = Sources::read(&repository, options)?;
         let most = model::program(&sources.config, &|_| false)?.max_context;
         let compressor = options.compressor();
@@ -54,7 +60,9 @@ impl Model {
             Some(context) if context < most => (context, "shorten the prompt or raise --context"),
             _ => (most, "that is the model's limit, so shorten the prompt"),
         };
-        let tokenizer = sources.take_tokenizer(&repository)?;
+        // A fine-tune may have its own template, or more tokens.
+        let own_tokenizer = adapter.as_ref().and_then(Adapter::tokenizer_folder);
+        let tokenizer = own_tokenizer.map_or_else(|| sources.take_tokenizer(&repository), Tokenizer::open)?;
         let Sources { config, generation, companions, .. } = sources;
         let mut end_tokens = generation.token_ids("eos_token_id")?;
         // A fine-tune's configs often name only its base model's.
@@ -65,6 +73,7 @@ impl Model {
         let sampling = Sampling::from_config(&generation)?;
         Ok(Self {
             repository,
+            adapter,
             companions,
             config,
             turn_end_tokens: tokenizer.turn_end_tokens(),
@@ -96,24 +105,31 @@ impl Model {
     }
 
     /// The weights at the sizes that compression will give them. They cannot be read.
-    pub fn as_if_compressed(
-        &self,
-        planner: &Planner,
-        source: &Tensors,
-        options: &Options,
-    ) -> Result<Weights> {
-        let mut weights = Weights::find(&planner.program, source)?;
+    pub fn as_if_compressed(&self, planner: &Planner, options: &Options) -> Weights {
+        let mut weights = Weights::clone(&planner.weights);
         let (head, layers) = weights.matrices.split_last_mut().expect("a program ends with its head");
         let is_int8 = options.compression == Some(Compression::EightBit)
             || layers.iter().any(|matrix| matrix.format() == Format::Int8);
-        let layers =
-            layers.iter_mut().zip(&planner.program.matrices).filter(|(_, weight)| !weight.is_sensitive);
-        let chosen = (layers.map(|(matrix, _)| matrix).chain(&mut weights.experts))
-            .filter(|_| options.compression.is_some())
-            .chain(options.compress_head.then_some(head));
+        let all = layers
+            .iter_mut()
+            .zip(&planner.program.matrices)
+            .chain(weights.experts.iter_mut().zip(&planner.program.experts));
+        let layers = all.filter(|(_, weight)| !weight.is_sensitive && options.compression.is_some());
+        let chosen = layers.map(|(matrix, _)| matrix).chain(options.compress_head.then_some(head));
         chosen.for_each(|matrix| matrix.pretend_quantized(is_int8));
         weights.count_bytes();
-        Ok(weights)
+        weights
+    }
+
+    pub(super) fn program(&self, tensors: &Tensors) -> Result<(Program, Weights)> {
+        let mut tensors = Cow::Borrowed(tensors);
+        let program = match &self.adapter {
+            Some(adapter) => adapter.apply(&self.config, tensors.to_mut(), self.check_sees().is_ok())?,
+            None => model::program_for(&self.config, &tensors)
+                .inspect(|program| model::warn_of_unread(program, &tensors))?,
+        };
+        let weights = Weights::find(&program, &tensors)?;
+        Ok((program, weights))
     }
 
     pub fn planner(&self, tensors: &Tensors, device: &dyn Device, options: &Options) -> Result<Planner> {
@@ -129,9 +145,7 @@ impl Model {
         options: &Options,
         machine: impl FnOnce(&Settings) -> Machine,
     ) -> Result<Planner> {
-        let program = model::program_for(&self.config, tensors)?;
-        model::warn_of_unread(&program, tensors);
-        let weights = Weights::find(&program, tensors)?;
+        let (program, weights) = self.program(tensors)?;
         let mut settings = options.settings();
         if is_cpu
             && (settings.vram_bytes.take().is_some()

@@ -27,7 +27,7 @@ pub enum Draft {
     None,
     /// What followed the latest tokens when they occurred before.
     Ngram,
-    /// The multi-token prediction head of Qwen3.5 and Qwen3.8.
+    /// The multi-token prediction head of Qwen3-Next, Qwen3.5 and Qwen3.8.
     Mtp,
     /// A small model with the same tokenizer: a folder or a Hugging Face id.
     Model(String),
@@ -76,6 +76,8 @@ pub struct Options {
     pub compress_head: bool,
     /// Where quantized copies are kept, each in a folder of its own. By default, the user's cache folder.
     pub shard_dir: Option<PathBuf>,
+    /// A PEFT LoRA adapter to run beside the model: a folder or a Hugging Face id.
+    pub lora: Option<String>,
     /// What proposes tokens for each pass to verify.
     pub draft: Draft,
     /// The drafted tokens of a request in a pass, at most 127. By default, as many as are measured to pay.

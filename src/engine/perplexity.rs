@@ -47,7 +47,7 @@ impl Engine {
         let mut scored_tokens = 0;
         for (index, part) in tokens.chunks(window).enumerate().filter(|(_, part)| part.len() >= least) {
             let part = Vec::from_iter(start.iter().chain(part.iter().skip(start.len())).copied());
-            let sequence = self.scheduler.runtime.kv.open(&[], window.min(tokens.len()) as u32);
+            let sequence = self.scheduler.runtime.kv.open_empty(part.len() as u32 - 1);
             let logprobs = self.score(sequence, &part, &mut |done| {
                 progress(((index * window) as f32 + done) / tokens.len() as f32)
             });
@@ -75,7 +75,11 @@ impl Engine {
         for ((part, targets), done) in
             inputs.chunks(rows).zip(tokens[1..].chunks(rows)).zip((0..).step_by(rows))
         {
-            let run = Run { detail: Detail::Targets(targets), ..Run::new(sequence, part, Logits::All) };
+            let run = Run {
+                detail: Detail::Targets(targets),
+                earlier: &inputs[..done],
+                ..Run::new(sequence, part, Logits::All)
+            };
             for output in
                 forward.pass(&[run], &mut |share| progress(done as f32 + share * part.len() as f32))?
             {

@@ -7,11 +7,46 @@ use crate::{
     checkpoint::{
         Config,
         gguf::{self, Companions},
-        hub::Repository,
+        hub::{ADAPTER_CONFIG, HubOptions, Repository},
     },
-    error::Result,
+    error::{Error, Result},
+    model::Adapter,
     text::Tokenizer,
 };
+
+/// A model's files and its adapter. An adapter that is named as the model names its base.
+pub fn locate(name: &str, options: &Options) -> Result<(Repository, Option<Adapter>)> {
+    let named = Repository::locate(name, &options.hub())?;
+    let hub = |revision| HubOptions { revision, ..options.hub() };
+    if named.holds()?.model {
+        let Some(lora) = &options.lora else { return Ok((named, None)) };
+        let repository = Repository::locate(lora, &hub(None))?;
+        if !repository.holds()?.adapter {
+            return Err(Error::InvalidInput(format!(
+                "--lora takes a PEFT adapter, but {lora} has no {ADAPTER_CONFIG}"
+            )));
+        }
+        return Ok((named, Some(Adapter::open(repository)?)));
+    }
+    let lacks_base = |problem: String| {
+        Error::InvalidInput(format!(
+            "{name} is a LoRA adapter, and {problem}; give its base as the model, and the adapter with --lora"
+        ))
+    };
+    if options.lora.is_some() {
+        return Err(lacks_base("cannot take another".into()));
+    }
+    let adapter = Adapter::open(named)?;
+    let (Some(base), revision) = adapter.base()? else {
+        return Err(lacks_base("does not name its base".into()));
+    };
+    match Repository::locate(&base, &hub(revision)) {
+        Ok(repository) if repository.holds()?.model => Ok((repository, Some(adapter))),
+        Ok(_) => Err(lacks_base(format!("so is its base, {base}"))),
+        Err(Error::Interrupted) => Err(Error::Interrupted),
+        Err(error) => Err(lacks_base(format!("its base cannot be opened ({error})"))),
+    }
+}
 
 pub struct Sources {
     pub config: Config,
@@ -50,7 +85,10 @@ pub fn open_tokenizer(name: &str, options: &Options) -> Result<Tokenizer> {
     if ["tokenizer.json", "tokenizer_config.json"].iter().any(|file| folder.join(file).exists()) {
         return Tokenizer::open(folder);
     }
-    let repository = Repository::locate(name, &options.hub())?;
+    let (repository, adapter) = locate(name, options)?;
+    if let Some(folder) = adapter.as_ref().and_then(Adapter::tokenizer_folder) {
+        return Tokenizer::open(folder);
+    }
     match repository.gguf() {
         Some(files) => Tokenizer::from_gguf(gguf::vocabulary(&repository, &files.parts)?),
         None => Tokenizer::open(repository.folder()),

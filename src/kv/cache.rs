@@ -61,9 +61,9 @@ impl KvCache {
         (sequence, pools.map(|(number, (&pool, allocator))| (number, pool, allocator)))
     }
 
-    /// How much of these tokens is cached.
+    /// How much of these tokens is cached, for a sequence that has one more.
     pub fn find(&self, tokens: &[u32]) -> Hit {
-        self.prefixes.find(&self.shape.pools, tokens)
+        self.prefixes.find(&self.shape.pools, tokens, self.shape.is_long(tokens.len() + 1))
     }
 
     /// A new sequence, which starts with as many of these tokens as are cached.
@@ -86,8 +86,21 @@ impl KvCache {
         }
         let place = self.sequences.iter().position(Option::is_none).unwrap_or(self.sequences.len());
         self.sequences.resize_with(self.sequences.len().max(place + 1), || None);
-        self.sequences[place] = Some(Sequence { units, length, expected_length, drafts: Vec::new() });
+        self.sequences[place] = Some(Sequence {
+            units,
+            length,
+            expected_length,
+            is_long: self.shape.is_long(tokens.len() + 1),
+            drafts: Vec::new(),
+        });
         SequenceId(place)
+    }
+
+    /// A new sequence for so many tokens, none of which comes from the cache.
+    pub fn open_empty(&mut self, tokens: u32) -> SequenceId {
+        let id = self.open(&[], tokens);
+        self.get_mut(id).is_long = self.shape.is_long(tokens as usize);
+        id
     }
 
     fn copy_later(&mut self, pool: usize, from: u32, to: u32, tokens: u32) {
@@ -160,7 +173,7 @@ impl KvCache {
     ) {
         let Self { shape, allocators, prefixes, sequences, .. } = self;
         let Some(sequence) = &sequences[id.0] else { return };
-        prefixes.insert(&shape.pools, tokens, |pool, depth| match shape.pools[pool] {
+        prefixes.insert(&shape.pools, tokens, sequence.is_long, |pool, depth| match shape.pools[pool] {
             Pool::States { .. } => offer_state(pool, sequence.units[pool][0], &mut allocators[pool]),
             Pool::Pages { .. } => Some(sequence.units[pool][depth])
                 .filter(|&page| page != NO_PAGE)

@@ -16,8 +16,11 @@ use crate::{
 };
 
 const PAGE: usize = PAGE_TOKENS as usize;
-/// The hash of no tokens.
-const ROOT: u128 = 0;
+
+/// The hash of no tokens. Long sequences are rotated in another way, so they have their own.
+fn root(is_long: bool) -> u128 {
+    is_long.into()
+}
 
 pub fn common_length(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
@@ -77,10 +80,10 @@ impl Prefixes {
         self.entries.is_empty()
     }
 
-    pub fn find(&self, pools: &[Pool], tokens: &[u32]) -> Hit {
+    pub fn find(&self, pools: &[Pool], tokens: &[u32], is_long: bool) -> Hit {
         let mut path = Vec::new();
         for page in tokens.chunks_exact(PAGE) {
-            let hash = self.hash(path.last().copied().unwrap_or(ROOT), page);
+            let hash = self.hash(path.last().copied().unwrap_or(root(is_long)), page);
             if !self.entries.contains_key(&hash) && !self.children.contains_key(&hash) {
                 break;
             }
@@ -89,7 +92,8 @@ impl Prefixes {
         let mut seen = path.len() * PAGE;
         loop {
             let start = path.len() * PAGE;
-            let children = self.children.get(path.last().unwrap_or(&ROOT)).map_or(&[][..], Vec::as_slice);
+            let children =
+                self.children.get(path.last().unwrap_or(&root(is_long))).map_or(&[][..], Vec::as_slice);
             let matched = |&child: &u128| {
                 (start + common_length(&self.entries[&child].tokens, &tokens[start..]), child)
             };
@@ -147,11 +151,12 @@ impl Prefixes {
         &mut self,
         pools: &[Pool],
         tokens: &[u32],
+        is_long: bool,
         mut offer: impl FnMut(usize, usize) -> Option<u32>,
     ) {
         self.clock += 1;
         let last_depth = tokens.len().saturating_sub(1) / PAGE;
-        let mut parent = ROOT;
+        let mut parent = root(is_long);
         for (depth, page) in tokens.chunks(PAGE).enumerate() {
             let hash = self.hash(parent, page);
             let known = self.entries.get(&hash).map(|entry| entry.held.clone());

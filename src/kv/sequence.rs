@@ -23,6 +23,8 @@ pub struct Sequence {
     pub length: u32,
     /// Room is reserved for so many tokens, so that a budget too small for them fails at once.
     pub expected_length: u32,
+    /// All of it is rotated by LongRoPE's long factors.
+    pub is_long: bool,
     pub drafts: Vec<DraftNode>,
 }
 

@@ -113,23 +113,20 @@ impl KvStore {
         is_away.then(|| &self.staging[self.shape.layers[layer]])
     }
 
-    /// The buffers in which a processor finds these ascending units of a layer.
-    pub fn fetch(
-        &self,
-        backends: &mut Backends,
-        processor: Processor,
-        layer: usize,
-        units: &[u32],
-    ) -> Result<Vec<Segment>> {
+    /// Brings these ascending units of a layer to the device, unless they lie there.
+    pub fn fetch(&self, backends: &mut Backends, layer: usize, units: &[u32]) -> Result<()> {
+        let staging = self.staging_for(layer, Processor::Main);
+        staging.map_or(Ok(()), |staging| self.layers[layer].copy_each_to(backends, staging, units))
+    }
+
+    /// The buffers in which a processor finds these ascending units of a layer, once they are fetched.
+    pub fn segments_for(&self, processor: Processor, layer: usize, units: &[u32]) -> Vec<Segment> {
         let staging = self.staging_for(layer, processor);
-        if let Some(staging) = staging {
-            self.layers[layer].copy_each_to(backends, staging, units)?;
-        }
         let is_used = |segment: &&Segment| {
             let next = units.get(units.partition_point(|&unit| unit < segment.first_unit));
             next.is_some_and(|&unit| unit < segment.first_unit + segment.units)
         };
-        Ok(staging.unwrap_or(&self.layers[layer]).segments.iter().filter(is_used).cloned().collect())
+        staging.unwrap_or(&self.layers[layer]).segments.iter().filter(is_used).cloned().collect()
     }
 
     /// Copies these ascending units back to the layer's home, if [`Self::fetch`] took them from there.

@@ -10,6 +10,7 @@ const STATES: Pool = Pool::States { bytes: 256 };
 fn cache(pools: &[Pool]) -> KvCache {
     let layers = Vec::from_iter(0..pools.len());
     KvCache::new(Arc::new(CacheShape {
+        most_short_tokens: None,
         cache_type: Default::default(),
         pools: pools.to_vec(),
         layers,

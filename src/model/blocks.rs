@@ -5,14 +5,9 @@ use std::ops::Range;
 use crate::{
     checkpoint::Config,
     error::Result,
-    program::{
-        ActivationId, AttentionShape, Builder, Combine, Op, Pairing, Program, RESIDUAL, Rope, Steps,
-        Transform, Weight,
-    },
+    program::{ActivationId, Builder, Combine, Op, Program, RESIDUAL, Transform, VectorId, Weight},
 };
 
-/// The kernels give a workgroup's 64 threads four values each.
-const MAX_HEAD_WIDTH: u32 = 256;
 const MAX_LAYERS: u32 = 4096;
 
 /// Whether the checkpoint has a tensor of this name.
@@ -25,11 +20,17 @@ pub struct Linear {
     biased: bool,
     /// These rows, among so many.
     part: Option<(Range<u32>, u32)>,
+    is_sensitive: bool,
 }
 
 impl Linear {
     pub fn new(module: String, biased: bool) -> Self {
-        Self { module, biased, part: None }
+        Self { module, biased, part: None, is_sensitive: false }
+    }
+
+    /// It is never compressed.
+    pub fn sensitive(self) -> Self {
+        Self { is_sensitive: true, ..self }
     }
 
     /// The projections that this layer stacks, with so many rows each.
@@ -46,6 +47,7 @@ impl Linear {
         let (rows, total) = self.part.clone().unwrap_or((0..b.width(output), b.width(output)));
         let weight = |suffix, shape: &[u32]| Weight {
             rows: rows.clone(),
+            is_sensitive: self.is_sensitive,
             ..Weight::whole(format!("{}.{suffix}", self.module), shape)
         };
         let bias = self.biased.then(|| weight("bias", &[total]));
@@ -76,6 +78,11 @@ impl Norm {
         Ok(Self { epsilon: config.get(name)?.unwrap_or(default), transform: Transform::None })
     }
 
+    /// It multiplies by one more than its weight. The GGUF converter has added the one already.
+    pub fn plus_one(self, config: &Config) -> Self {
+        if config.is_gguf { self } else { Self { transform: Transform::PlusOne, ..self } }
+    }
+
     /// Normalizes each group of `width` values.
     pub fn onto(
         self,
@@ -87,6 +94,17 @@ impl Norm {
         combine: Combine,
     ) {
         let weight = b.vector(Weight::whole(format!("{module}.weight"), &[width]), self.transform);
+        self.with_weight(b, Some(weight), width, [input, output], combine);
+    }
+
+    pub fn with_weight(
+        self,
+        b: &mut Builder,
+        weight: Option<VectorId>,
+        width: u32,
+        [input, output]: [ActivationId; 2],
+        combine: Combine,
+    ) {
         b.push(Op::Norm {
             input,
             output,
@@ -98,73 +116,23 @@ impl Norm {
         });
     }
 
+    pub fn apply(
+        self,
+        b: &mut Builder,
+        module: &str,
+        width: u32,
+        input: ActivationId,
+        name: &'static str,
+    ) -> ActivationId {
+        let output = b.activation(name, b.width(input));
+        self.onto(b, module, width, input, output, Combine::Replace);
+        output
+    }
+
     pub fn residual(self, b: &mut Builder, module: &str) -> ActivationId {
         let normed = b.activation("normed", b.hidden());
         self.onto(b, module, b.hidden(), RESIDUAL, normed, Combine::Replace);
         normed
-    }
-}
-
-pub struct Attention {
-    pub shape: AttentionShape,
-    pub pairing: Pairing,
-    /// For queries, keys and values.
-    pub projections: [Linear; 3],
-    /// Normalizes each query and key, with `q_norm` and `k_norm` of this module.
-    pub head_norm: Option<(Norm, String)>,
-    /// The query projection also gives a gate for each head. Needs `head_norm`, which parts them.
-    pub gated: bool,
-}
-
-impl Attention {
-    pub fn new(shape: AttentionShape, pairing: Pairing, projections: [Linear; 3]) -> Self {
-        Self { shape, pairing, projections, head_norm: None, gated: false }
-    }
-
-    /// With the `q_proj`, `k_proj` and `v_proj` of `module`.
-    pub fn separate(shape: AttentionShape, pairing: Pairing, module: &str, biased: bool) -> Self {
-        Self::new(
-            shape,
-            pairing,
-            ["q", "k", "v"].map(|name| Linear::new(format!("{module}.{name}_proj"), biased)),
-        )
-    }
-
-    pub fn fused(shape: AttentionShape, pairing: Pairing, stacked: Linear) -> Self {
-        let rows = [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_width);
-        Self::new(shape, pairing, stacked.split(rows))
-    }
-
-    /// Gives the heads' outputs, before their projection.
-    pub fn apply(&self, b: &mut Builder, input: ActivationId, rope: &Rope) -> ActivationId {
-        let shape @ AttentionShape { heads, kv_heads, head_width, .. } = self.shape;
-        let query_width = heads * head_width;
-        let key_width = kv_heads * head_width;
-        let [query, key, value] = &self.projections;
-        let projected = query.apply(b, input, "queries", query_width * (1 + u32::from(self.gated)));
-        let mut queries = projected;
-        let mut keys = key.apply(b, input, "keys", key_width);
-        let values = value.apply(b, input, "values", key_width);
-        if let Some((norm, module)) = &self.head_norm {
-            let normed =
-                (b.activation("normed queries", query_width), b.activation("normed keys", key_width));
-            norm.onto(b, &format!("{module}.q_norm"), head_width, queries, normed.0, Combine::Replace);
-            norm.onto(b, &format!("{module}.k_norm"), head_width, keys, normed.1, Combine::Replace);
-            (queries, keys) = normed;
-        }
-        let rope = b.rope(rope);
-        b.push(Op::Rotate { queries, keys, head_width, pairing: self.pairing, rope });
-        let output = b.activation("mixed", query_width);
-        b.push(Op::Attention {
-            queries,
-            keys,
-            values,
-            gates: self.gated.then_some(projected),
-            output,
-            shape,
-            steps: Steps::Both,
-        });
-        output
     }
 }
 
@@ -175,33 +143,65 @@ pub fn gated_mlp(b: &mut Builder, input: ActivationId, [gate, up]: &[Linear; 2],
     inner
 }
 
+/// A gated MLP with Llama's names.
+pub struct Mlp {
+    pub module: String,
+    pub width: u32,
+    pub biased: bool,
+    /// How the up projection meets the gate projection.
+    pub gate: Combine,
+}
+
+impl Mlp {
+    pub fn new(module: String, width: u32) -> Self {
+        Self { module, width, biased: false, gate: Combine::Gate }
+    }
+
+    pub fn onto(&self, b: &mut Builder, input: ActivationId, output: ActivationId, combine: Combine) {
+        let linear = |name| Linear::new(format!("{}.{name}_proj", self.module), self.biased);
+        let inner = linear("gate").apply(b, input, "inner", self.width);
+        linear("up").onto(b, input, inner, self.gate);
+        linear("down").onto(b, inner, output, combine);
+    }
+}
+
 /// The second half of a layer, with Llama's names.
 pub fn mlp_stage(b: &mut Builder, layer: &str, norm: Norm, width: u32, biased: bool) {
-    let linear = |name| Linear::new(format!("{layer}.mlp.{name}_proj"), biased);
     let normed = norm.residual(b, &format!("{layer}.post_attention_layernorm"));
-    let inner = gated_mlp(b, normed, &[linear("gate"), linear("up")], width);
-    linear("down").onto(b, inner, RESIDUAL, Combine::Add);
+    Mlp { biased, ..Mlp::new(format!("{layer}.mlp"), width) }.onto(b, normed, RESIDUAL, Combine::Add);
+}
+
+/// The module of the text model. A text-only copy of a multimodal one may keep its names.
+pub fn text_root(whole: &Config, has: HasTensor) -> &'static str {
+    let is_nested = has("model.language_model.embed_tokens.weight") || whole.has("text_config");
+    if is_nested && !has("model.embed_tokens.weight") { "model.language_model" } else { "model" }
 }
 
 pub fn begin(embedding: &str, vocabulary: u32, hidden: u32) -> Builder {
     Builder::new(Weight::whole(format!("{embedding}.weight"), &[vocabulary, hidden]))
 }
 
-/// Ends the program with the final norm and the head, which is the embedding if it has no name.
+/// Gives the logits. The head is the embedding if it has no module.
+pub fn head(b: &mut Builder, input: ActivationId, module: Option<&str>) -> ActivationId {
+    let mut matrix = b.embedding().clone();
+    if let Some(module) = module {
+        matrix.name = format!("{module}.weight");
+    }
+    let logits = b.activation("logits", matrix.row_count());
+    b.linear(input, matrix, None, logits, Combine::Replace);
+    logits
+}
+
+/// Ends the program with the final norm and the head.
 pub fn finish(
     mut b: Builder,
     norm: Norm,
     norm_module: &str,
-    head: Option<&str>,
+    head_module: Option<&str>,
     max_context: u32,
 ) -> Program {
     let normed = norm.residual(&mut b, norm_module);
-    let mut matrix = b.embedding().clone();
-    if let Some(head) = head {
-        matrix.name = format!("{head}.weight");
-    }
-    let logits = b.activation("logits", matrix.row_count());
-    b.linear(normed, matrix, None, logits, Combine::Replace);
+    let logits = head(&mut b, normed, head_module);
     b.finish(logits, max_context)
 }
 
@@ -221,27 +221,6 @@ pub fn expect_silu(config: &Config) -> Result<()> {
     config.only("hidden_act", &["silu".into(), "swish".into()])
 }
 
-pub fn check_heads(config: &Config, heads: u32, shared_heads: u32, width: u32) -> Result<()> {
-    if !heads.is_multiple_of(shared_heads) || heads > 4096 {
-        return Err(config.wrong(format!("{heads} heads cannot share {shared_heads} key heads")));
-    }
-    if !width.is_multiple_of(4) || width > MAX_HEAD_WIDTH {
-        return Err(config.unsupported(format!(
-            "the head size is {width}, but Sluice implements multiples of 4 up to {MAX_HEAD_WIDTH}"
-        )));
-    }
-    Ok(())
-}
-
-/// From transformers' usual field names. `head_width` is the family's default, if it has one.
-pub fn attention_shape(config: &Config, head_width: Option<u32>) -> Result<AttentionShape> {
-    let heads = config.size("num_attention_heads")?;
-    let kv_heads = config.size_or("num_key_value_heads", heads)?;
-    let head_width = config.size_or("head_dim", head_width.unwrap_or(config.size("hidden_size")? / heads))?;
-    check_heads(config, heads, kv_heads, head_width)?;
-    Ok(AttentionShape { heads, kv_heads, head_width, window: None })
-}
-
 /// Whether each layer is of the `special` type and not "full_attention", if the config lists them.
 pub fn layer_types(config: &Config, layers: usize, special: &str) -> Result<Option<Vec<bool>>> {
     let Some(types) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
@@ -253,4 +232,12 @@ pub fn layer_types(config: &Config, layers: usize, special: &str) -> Result<Opti
         return Err(config.wrong(format!("`layer_types` has {} entries for {layers} layers", types.len())));
     }
     Ok(Some(types.iter().map(|kind| kind == special).collect()))
+}
+
+/// By layer. Unless the config lists them, the last of every `period` has no window.
+pub fn windows(config: &Config, period: u32) -> Result<Vec<Option<u32>>> {
+    let layers = layer_count(config, "num_hidden_layers")?;
+    let listed = layer_types(config, layers, "sliding_attention")?;
+    let sliding = listed.unwrap_or_else(|| (1..=layers as u32).map(|layer| layer % period != 0).collect());
+    sliding.into_iter().map(|slides| slides.then(|| config.size("sliding_window")).transpose()).collect()
 }

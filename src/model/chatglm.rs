@@ -1,13 +1,14 @@
 //! ChatGLM2, ChatGLM3 and GLM-4 in their original layout.
 
 use super::{
-    blocks::{self, Attention, HasTensor, Linear, Norm},
+    attention::{self, Attention},
+    blocks::{self, HasTensor, Linear, Norm},
     rope,
 };
 use crate::{
     checkpoint::Config,
     error::Result,
-    program::{AttentionShape, Combine, Pairing, Program, RESIDUAL},
+    program::{Combine, Pairing, Program, RESIDUAL},
 };
 
 pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
@@ -24,8 +25,7 @@ pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
     }
     let heads = config.size("num_attention_heads")?;
     let kv_heads = config.size("multi_query_group_num")?;
-    let shape = AttentionShape { heads, kv_heads, head_width: config.size("kv_channels")?, window: None };
-    blocks::check_heads(config, heads, kv_heads, shape.head_width)?;
+    let shape = attention::checked_shape(config, heads, kv_heads, config.size("kv_channels")?)?;
 
     // ChatGLM2-32k divides positions by the ratio; later models multiply the base by it. Only the
     // name tells them apart.

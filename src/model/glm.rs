@@ -2,7 +2,8 @@
 //! each block adds to the residual stream.
 
 use super::{
-    blocks::{self, Attention, HasTensor, Linear, Norm},
+    attention::{self, Attention},
+    blocks::{self, HasTensor, Linear, Norm},
     rope,
 };
 use crate::{
@@ -21,7 +22,7 @@ pub fn glm4(config: &Config, has: HasTensor) -> Result<Program> {
 
 fn program(config: &Config, has: HasTensor, normalizes_outputs: bool) -> Result<Program> {
     blocks::expect_silu(config)?;
-    let shape = blocks::attention_shape(config, Some(128))?;
+    let shape = attention::shape(config, Some(128))?;
     let (rope, context) = rope::read(config, shape.head_width, Some(0.5), 131_072)?;
     let norm = Norm::read(config, "rms_norm_eps", 1.5625e-7)?;
     let hidden = config.size("hidden_size")?;

@@ -2,14 +2,15 @@
 //! mixtures of experts.
 
 use super::{
-    blocks::{self, Attention, HasTensor, Linear, Norm},
+    attention::{self, Attention},
+    blocks::{self, HasTensor, Linear, Norm},
     experts::Experts,
     rope,
 };
 use crate::{
     checkpoint::Config,
     error::Result,
-    program::{AttentionShape, Combine, Pairing, Program, RESIDUAL},
+    program::{AttentionShape, Combine, Gating, Pairing, Program, RESIDUAL},
 };
 
 #[derive(Default)]
@@ -56,7 +57,7 @@ pub fn mixtral(config: &Config, has: HasTensor) -> Result<Program> {
         config.fields.entry(name).or_insert(default);
     }
     let layers = blocks::layer_count(&config, "num_hidden_layers")?;
-    let mut experts = Experts::read(&config, "intermediate_size", true)?;
+    let mut experts = Experts::read(&config, "intermediate_size", Gating::softmax(true))?;
     experts.has_mixtral_names = true;
     let windows = vec![window(&config)?; layers];
     let experts = vec![Some(experts); layers];
@@ -73,11 +74,8 @@ pub fn qwen3(config: &Config, has: HasTensor) -> Result<Program> {
 
 pub fn qwen3_moe(config: &Config, has: HasTensor) -> Result<Program> {
     let layers = blocks::layer_count(config, "num_hidden_layers")?;
-    let experts = Experts::read(config, "moe_intermediate_size", config.flag("norm_topk_prob", false)?)?;
-    let dense: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
-    let step = config.size_or("decoder_sparse_step", 1)? as usize;
-    let is_sparse = |layer| (layer + 1) % step == 0 && !dense.contains(&layer);
-    let experts = (0..layers).map(|layer| is_sparse(layer).then_some(experts)).collect();
+    let gating = Gating::softmax(config.flag("norm_topk_prob", false)?);
+    let experts = Experts::read(config, "moe_intermediate_size", gating)?.by_layer(config)?;
     let windows = vec![qwen_window(config)?; layers];
     program(config, has, &Switches { experts, windows, ..qwen3_switches(config)? })
 }
@@ -110,7 +108,7 @@ fn qwen_switches(config: &Config) -> Result<Switches> {
 
 fn program(config: &Config, has: HasTensor, switches: &Switches) -> Result<Program> {
     blocks::expect_silu(config)?;
-    let shape = blocks::attention_shape(config, switches.head_width)?;
+    let shape = attention::shape(config, switches.head_width)?;
     let (rope, context) = rope::read(config, shape.head_width, None, switches.default_context)?;
     let norm = Norm::read(config, "rms_norm_eps", 1e-6)?;
     let pairing =

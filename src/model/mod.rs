@@ -1,24 +1,37 @@
 //! One file a family: each turns a config and tensor names into a program.
 
+mod adapter;
+mod attention;
 mod blocks;
 mod chatglm;
+mod deepseek_v3;
+mod delta_net;
 mod experts;
+mod gemma3;
+mod gemma4;
 mod glm;
+mod glm4_moe;
+mod gpt_oss;
 mod leftovers;
 mod llama;
+mod ngrams;
+mod phi3;
+mod quantization;
 mod qwen;
 mod qwen3_5;
+mod qwen4_exp;
 mod rope;
 mod tower;
 mod weights;
 
+pub use adapter::Adapter;
 pub use leftovers::warn_of_unread;
 pub use tower::{MERGE, PATCH_FRAMES, TOWER_PREFIX, Tower, tower, tower_config};
 pub use weights::{Weights, unknown_token};
 
 use self::blocks::HasTensor;
 use crate::{
-    checkpoint::{Config, MIN_FP8_BLOCK_COLS, Tensors},
+    checkpoint::{Config, Tensors},
     error::{Error, Result},
     program::Program,
 };
@@ -36,10 +49,26 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_5_text", qwen3_5::program),
     ("qwen3_5_moe", qwen3_5::program),
     ("qwen3_5_moe_text", qwen3_5::program),
+    ("qwen3_next", qwen3_5::program),
+    ("qwen4_exp", qwen4_exp::program),
+    ("qwen4_exp_text", qwen4_exp::program),
     ("qwen", qwen::program),
     ("glm", glm::glm),
     ("glm4", glm::glm4),
+    ("glm4_moe", glm4_moe::program),
+    ("glm4_moe_lite", deepseek_v3::glm4_moe_lite),
     ("chatglm", chatglm::program),
+    ("deepseek_v3", deepseek_v3::deepseek_v3),
+    ("kimi_k2", deepseek_v3::deepseek_v3),
+    ("kimi_k25", deepseek_v3::deepseek_v3),
+    ("gemma3", gemma3::program),
+    ("gemma3_text", gemma3::program),
+    ("gemma4", gemma4::program),
+    ("gemma4_text", gemma4::program),
+    ("gemma4_unified", gemma4::program),
+    ("gemma4_unified_text", gemma4::program),
+    ("gpt_oss", gpt_oss::program),
+    ("phi3", phi3::program),
 ];
 
 pub fn program(config: &Config, has: HasTensor) -> Result<Program> {
@@ -51,7 +80,7 @@ pub fn program(config: &Config, has: HasTensor) -> Result<Program> {
         );
     };
     check_task(config)?;
-    check_quantization(config)?;
+    quantization::check(config)?;
     family(config, has)
 }
 
@@ -59,6 +88,7 @@ pub fn program(config: &Config, has: HasTensor) -> Result<Program> {
 pub fn program_for(config: &Config, tensors: &Tensors) -> Result<Program> {
     let mut program = program(config, &|name| tensors.find(name).is_some())?;
     program.ropes.iter_mut().try_for_each(|rope| rope::apply_stored_divisors(rope, tensors))?;
+    program.lookups.iter_mut().try_for_each(|lookup| ngrams::apply_stored_hashes(lookup, tensors))?;
     leftovers::check_depth(config, &program, tensors)?;
     Ok(program)
 }
@@ -69,9 +99,11 @@ pub const MTP_PREFIX: &str = "mtp.";
 /// The multi-token prediction head that goes with `model`.
 pub fn mtp_program(config: &Config, model: &Program, head_rows: u32, has: HasTensor) -> Result<Program> {
     match config.require::<String>("model_type")?.as_str() {
-        family if family.starts_with("qwen3_5") => qwen3_5::mtp_program(config, model, head_rows, has),
+        family if family.starts_with("qwen3_5") || family == "qwen3_next" => {
+            qwen3_5::mtp_program(config, model, head_rows, has)
+        }
         other => Err(Error::Unsupported(format!(
-            "a `{other}` model has no MTP head; use --draft ngram, or name a small model"
+            "a `{other}` model has no MTP head that Sluice runs; use --draft ngram, or name a small model"
         ))),
     }
 }
@@ -84,29 +116,5 @@ fn check_task(config: &Config) -> Result<()> {
     }) {
         Some(class) => Err(config.unsupported(format!("the architecture `{class}` does not generate text"))),
         None => Ok(()),
-    }
-}
-
-fn check_quantization(config: &Config) -> Result<()> {
-    let Some(quantization) = config.section("quantization_config")? else { return Ok(()) };
-    // Early bitsandbytes configs name no method; MLX's give only `bits`.
-    let unnamed = if quantization.fields.contains_key("bits") { "mlx" } else { "bitsandbytes" };
-    match quantization.get::<String>("quant_method")?.as_deref().unwrap_or(unnamed) {
-        "bitsandbytes" => Ok(()),
-        "fp8" => {
-            quantization.only("fmt", &["e4m3".into()])?;
-            match quantization.get::<[u32; 2]>("weight_block_size")? {
-                Some(block) if !block.iter().all(|side| side.is_power_of_two()) || block[1] < MIN_FP8_BLOCK_COLS => {
-                    Err(config.unsupported(format!(
-                        "FP8 blocks are {block:?}, but Sluice implements powers of two, at least {MIN_FP8_BLOCK_COLS} wide"
-                    )))
-                }
-                _ => Ok(()),
-            }
-        }
-        method => Err(Error::Unsupported(format!(
-            "this model's quantization, `{method}`, is not implemented; use a bitsandbytes copy of it (often named \
-             ...-bnb-4bit), or the 16-bit original with --compression 4bit"
-        ))),
     }
 }

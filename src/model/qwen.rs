@@ -1,21 +1,20 @@
 //! The first Qwen, in its original layout.
 
 use super::{
-    blocks::{self, Attention, HasTensor, Linear, Norm},
+    attention::{self, Attention},
+    blocks::{self, HasTensor, Linear, Norm},
     rope,
 };
 use crate::{
     checkpoint::Config,
     error::Result,
-    program::{AttentionShape, Combine, Pairing, Program, RESIDUAL},
+    program::{Combine, Pairing, Program, RESIDUAL},
 };
 
 pub fn program(config: &Config, _: HasTensor) -> Result<Program> {
     config.only("use_cache_quantization", &[false.into()])?;
     let heads = config.size("num_attention_heads")?;
-    let shape =
-        AttentionShape { heads, kv_heads: heads, head_width: config.size("kv_channels")?, window: None };
-    blocks::check_heads(config, heads, heads, shape.head_width)?;
+    let shape = attention::checked_shape(config, heads, heads, config.size("kv_channels")?)?;
     let turned_width = f64::from(shape.head_width) * config.get("rotary_pct")?.unwrap_or(1.0);
     let theta = config.get("rotary_emb_base")?.unwrap_or(10_000.0);
     let rope = rope::plain(config, theta, turned_width as u32, shape.head_width)?;

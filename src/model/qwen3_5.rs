@@ -1,70 +1,117 @@
-//! Qwen3.5 and Qwen3.8: Gated DeltaNet layers, with a gated attention layer after every few.
+//! Qwen3-Next, Qwen3.5 and Qwen3.8: Gated DeltaNet layers, with a gated attention layer after every few.
 
 use super::{
-    blocks::{self, Attention, HasTensor, Linear, Norm},
-    experts::Experts,
+    attention::{self, Attention},
+    blocks::{self, HasTensor, Linear, Norm},
+    delta_net::DeltaNet,
+    experts::{Experts, Shared},
     rope,
 };
 use crate::{
     checkpoint::Config,
     error::Result,
     program::{
-        ActivationId, AttentionShape, Builder, Combine, DeltaShape, Op, Pairing, Program, RESIDUAL, Rope,
-        Transform, Weight,
+        ActivationId, AttentionShape, Builder, Combine, Gating, Op, Pairing, Program, RESIDUAL, Rope, Weight,
     },
 };
 
-/// What the model and its MTP head have in common.
-struct Parts<'a> {
+/// What the model, its MTP head and its successor have in common.
+pub(super) struct Parts<'a> {
     has: HasTensor<'a>,
-    experts: Option<Experts>,
     config: Config,
-    shape: AttentionShape,
-    rope: Rope,
-    context: u32,
-    plain_norm: Norm,
-    norm: Norm,
+    delta_net: DeltaNet,
+    biased: bool,
+    pub shape: AttentionShape,
+    pub rope: Rope,
+    pub context: u32,
+    pub norm: Norm,
 }
 
 impl<'a> Parts<'a> {
-    fn read(whole: &Config, has: HasTensor<'a>) -> Result<Self> {
-        let config = whole.section("text_config")?.unwrap_or_else(|| whole.clone());
-        blocks::expect_silu(&config)?;
+    /// `gate` is how DeltaNet's output meets its gate.
+    pub fn read(config: &Config, gate: Combine, is_next: bool, has: HasTensor<'a>) -> Result<Self> {
+        blocks::expect_silu(config)?;
         config.only("attn_output_gate", &[true.into()])?;
-        config.only("output_gate_type", &["swish".into(), "silu".into()])?;
-        let plain_norm = Norm::read(&config, "rms_norm_eps", 1e-6)?;
-        let shape = blocks::attention_shape(&config, Some(256))?;
-        // The GGUF converter has added the one already.
-        let norm =
-            if config.is_gguf { plain_norm } else { Norm { transform: Transform::PlusOne, ..plain_norm } };
-        let mut experts = None;
-        if whole.require::<String>("model_type")?.contains("moe") {
-            let routed = experts.insert(Experts::read(&config, "moe_intermediate_size", true)?);
-            routed.shared_width = Some(config.size("shared_expert_intermediate_size")?);
-        }
-        let (mut rope, context) = rope::read(&config, shape.head_width, Some(0.25), 32_768)?;
-        rope::interleave_axes(&config, &mut rope)?;
-        Ok(Self { has, experts, config, shape, rope, context, plain_norm, norm })
+        let shape = attention::shape(config, Some(256))?;
+        let (mut rope, context) = rope::read(config, shape.head_width, Some(0.25), 32_768)?;
+        rope::interleave_axes(config, &mut rope)?;
+        Ok(Self {
+            has,
+            config: config.clone(),
+            delta_net: DeltaNet::read(config, gate, is_next)?,
+            biased: config.flag("attention_bias", false)?,
+            shape,
+            rope,
+            context,
+            norm: Norm::read(config, "rms_norm_eps", 1e-6)?.plus_one(config),
+        })
     }
 
-    fn layer(&self, b: &mut Builder, layer: &str, index: usize, is_recurrent: bool) -> Result<()> {
-        let normed = self.norm.residual(b, &format!("{layer}.input_layernorm"));
+    pub fn experts(config: &Config, renormalize: bool) -> Result<Experts> {
+        let mut experts = Experts::read(config, "moe_intermediate_size", Gating::softmax(renormalize))?;
+        experts.shared = Shared::Gated(config.size("shared_expert_intermediate_size")?);
+        Ok(experts)
+    }
+
+    /// With each layer's experts, if it has any.
+    fn with_experts(whole: &Config, has: HasTensor<'a>) -> Result<(Self, Vec<Option<Experts>>)> {
+        let config = &whole.text()?;
+        config.only("output_gate_type", &["swish".into(), "silu".into()])?;
+        let family: String = whole.require("model_type")?;
+        let is_next = family == "qwen3_next";
+        let layers = blocks::layer_count(config, "num_hidden_layers")?;
+        let experts = match family.contains("moe") {
+            _ if is_next => Self::experts(config, config.flag("norm_topk_prob", true)?)?.by_layer(config)?,
+            true => vec![Some(Self::experts(config, true)?); layers],
+            false => vec![None; layers],
+        };
+        Ok((Self::read(config, Combine::Gate, is_next, has)?, experts))
+    }
+
+    pub fn recurrent_layers(&self) -> Result<Vec<bool>> {
+        let layers = blocks::layer_count(&self.config, "num_hidden_layers")?;
+        let interval = self.config.size_or("full_attention_interval", 4)? as usize;
+        let listed = blocks::layer_types(&self.config, layers, "linear_attention")?;
+        Ok(listed.unwrap_or_else(|| (1..=layers).map(|layer| layer % interval != 0).collect()))
+    }
+
+    /// A layer's DeltaNet or its attention.
+    pub fn mix(
+        &self,
+        b: &mut Builder,
+        layer: &str,
+        is_recurrent: bool,
+        [input, output]: [ActivationId; 2],
+        combine: Combine,
+    ) {
         if is_recurrent {
-            delta_net(b, &format!("{layer}.linear_attn"), normed, &self.config, self.plain_norm)?;
-        } else {
-            let module = format!("{layer}.self_attn");
-            let biased = self.config.flag("attention_bias", false)?;
-            let attention = Attention {
-                head_norm: Some((self.norm, module.clone())),
-                gated: true,
-                ..Attention::separate(self.shape, Pairing::Halves, &module, biased)
-            };
-            let mixed = attention.apply(b, normed, &self.rope);
-            Linear::new(format!("{module}.o_proj"), biased).onto(b, mixed, RESIDUAL, Combine::Add);
+            let module = format!("{layer}.linear_attn");
+            let mixed = self.delta_net.apply(b, &module, input, self.has);
+            return Linear::new(format!("{module}.out_proj"), false).onto(b, mixed, output, combine);
         }
+        let module = format!("{layer}.self_attn");
+        let attention = Attention {
+            head_norm: Some((self.norm, module.clone())),
+            gated: true,
+            ..Attention::separate(self.shape, Pairing::Halves, &module, self.biased)
+        };
+        let mixed = attention.apply(b, input, &self.rope);
+        Linear::new(format!("{module}.o_proj"), self.biased).onto(b, mixed, output, combine);
+    }
+
+    fn layer(
+        &self,
+        b: &mut Builder,
+        layer: &str,
+        index: usize,
+        is_recurrent: bool,
+        experts: Option<Experts>,
+    ) -> Result<()> {
+        let normed = self.norm.residual(b, &format!("{layer}.input_layernorm"));
+        self.mix(b, layer, is_recurrent, [normed, RESIDUAL], Combine::Add);
         b.end_stage(index);
 
-        match self.experts {
+        match experts {
             Some(experts) => experts.stage(b, layer, self.norm, self.has),
             None => blocks::mlp_stage(b, layer, self.norm, self.config.size("intermediate_size")?, false),
         }
@@ -74,22 +121,17 @@ impl<'a> Parts<'a> {
 }
 
 pub fn program(whole: &Config, has: HasTensor) -> Result<Program> {
-    let parts = Parts::read(whole, has)?;
+    let (parts, experts) = Parts::with_experts(whole, has)?;
     let config = &parts.config;
-    let layers = blocks::layer_count(config, "num_hidden_layers")?;
-    let interval = config.size_or("full_attention_interval", 4)? as usize;
-    let recurrent = blocks::layer_types(config, layers, "linear_attention")?
-        .unwrap_or_else(|| (1..=layers).map(|layer| layer % interval != 0).collect());
-    // A text-only copy may keep the multimodal names.
-    let root = if has("model.embed_tokens.weight") { "model" } else { "model.language_model" };
+    let root = blocks::text_root(whole, has);
 
     let mut b = blocks::begin(
         &format!("{root}.embed_tokens"),
         config.size("vocab_size")?,
         config.size("hidden_size")?,
     );
-    for (index, is_recurrent) in recurrent.into_iter().enumerate() {
-        parts.layer(&mut b, &format!("{root}.layers.{index}"), index, is_recurrent)?;
+    for (index, is_recurrent) in parts.recurrent_layers()?.into_iter().enumerate() {
+        parts.layer(&mut b, &format!("{root}.layers.{index}"), index, is_recurrent, experts[index])?;
     }
     let head = blocks::head_module(whole, has)?.and(blocks::head_module(config, has)?);
     Ok(blocks::finish(b, parts.norm, &format!("{root}.norm"), head, parts.context))
@@ -98,7 +140,7 @@ pub fn program(whole: &Config, has: HasTensor) -> Result<Program> {
 /// From a token's embedding and the hidden state before it, predicts the token after it. It shares
 /// the model's embedding, and the first `head_rows` of its output head.
 pub fn mtp_program(whole: &Config, model: &Program, head_rows: u32, has: HasTensor) -> Result<Program> {
-    let parts = Parts::read(whole, has)?;
+    let (parts, experts) = Parts::with_experts(whole, has)?;
     parts.config.only("mtp_use_dedicated_embeddings", &[false.into()])?;
     let mut b = Builder::new(model.embedding.clone());
     let width = b.hidden();
@@ -110,62 +152,18 @@ pub fn mtp_program(whole: &Config, model: &Program, head_rows: u32, has: HasTens
     b.push(Op::Norm {
         input,
         output,
-        weight,
+        weight: Some(weight),
         width,
         epsilon,
         weight_per_group: true,
         combine: Combine::Replace,
     });
     Linear::new("mtp.fc".into(), false).onto(&mut b, output, RESIDUAL, Combine::Replace);
-    parts.layer(&mut b, "mtp.layers.0", 0, false)?;
+    parts.layer(&mut b, "mtp.layers.0", 0, false, experts.last().copied().flatten())?;
 
     let normed = parts.norm.residual(&mut b, "mtp.norm");
     let logits = b.activation("logits", head_rows);
     let head = model.matrices.last().expect("a program ends with its head");
     b.linear(normed, Weight { rows: 0..head_rows, ..head.clone() }, None, logits, Combine::Replace);
     Ok(Program { input, ..b.finish(logits, model.max_context) })
-}
-
-fn delta_shape(config: &Config) -> Result<DeltaShape> {
-    let shape = DeltaShape {
-        key_heads: config.size("linear_num_key_heads")?,
-        key_width: config.size("linear_key_head_dim")?,
-        value_heads: config.size("linear_num_value_heads")?,
-        value_width: config.size("linear_value_head_dim")?,
-        taps: config.size_or("linear_conv_kernel_dim", 4)?,
-        is_tiled: config.is_gguf,
-    };
-    config.only("linear_conv_kernel_dim", &[2, 3, 4, 5, 6, 7, 8].map(Into::into))?;
-    blocks::check_heads(config, shape.value_heads, shape.key_heads, shape.key_width)?;
-    blocks::check_heads(config, shape.value_heads, shape.key_heads, shape.value_width)?;
-    Ok(shape)
-}
-
-fn delta_net(b: &mut Builder, module: &str, normed: ActivationId, config: &Config, norm: Norm) -> Result<()> {
-    let shape = delta_shape(config)?;
-    let to_rate = if config.is_gguf { Transform::None } else { Transform::NegatedExp };
-    let linear = |name| Linear::new(format!("{module}.{name}"), false);
-    let weight = |name, shape: &[u32]| Weight::whole(format!("{module}.{name}"), shape);
-    let value_width = shape.value_heads * shape.value_width;
-
-    let input = linear("in_proj_qkv").apply(b, normed, "unconvolved", shape.channels());
-    let decay = linear("in_proj_a").apply(b, normed, "decay", shape.value_heads);
-    let strength = linear("in_proj_b").apply(b, normed, "strength", shape.value_heads);
-    let gate = linear("in_proj_z").apply(b, normed, "gate", value_width);
-    let output = b.activation("mixed", value_width);
-    let op = Op::DeltaNet {
-        input,
-        convolved: b.activation("convolved", shape.channels()),
-        decay,
-        strength,
-        output,
-        taps: b.vector(weight("conv1d.weight", &[shape.channels(), 1, shape.taps]), Transform::None),
-        decay_rate: b.vector(weight("A_log", &[shape.value_heads]), to_rate),
-        decay_bias: b.vector(weight("dt_bias", &[shape.value_heads]), Transform::None),
-        shape,
-    };
-    b.push(op);
-    norm.onto(b, &format!("{module}.norm"), shape.value_width, output, gate, Combine::Gate);
-    linear("out_proj").onto(b, gate, RESIDUAL, Combine::Add);
-    Ok(())
 }

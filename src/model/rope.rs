@@ -3,9 +3,12 @@
 use std::f64::consts::TAU;
 
 use crate::{
-    checkpoint::{Config, FileReader, Tensors, gguf::ROPE_DIVISORS},
+    checkpoint::{
+        Config, FileReader, Tensors,
+        gguf::{LONG_ROPE_DIVISORS, ROPE_DIVISORS},
+    },
     error::Result,
-    program::Rope,
+    program::{LongRope, Rope},
     small_file::REMEDY,
 };
 
@@ -22,6 +25,9 @@ pub fn plain(config: &Config, theta: f64, turned_width: u32, head_width: u32) ->
         frequencies: (0..turned_width / 2).map(frequency).collect(),
         axes: vec![0; turned_width as usize / 2],
         magnitude: 1.0,
+        long: None,
+        step: 1,
+        takes_divisors: true,
     })
 }
 
@@ -37,7 +43,9 @@ pub fn read(
     let parameters = section.as_ref().unwrap_or(config);
     let either = |name| -> Result<Option<f64>> { Ok(parameters.get(name)?.or(config.get(name)?)) };
     let theta = either("rope_theta")?.unwrap_or(10_000.0);
+    let kind = section.as_ref().map_or(Ok(None), kind)?.unwrap_or("default".into());
     let share = match (either("partial_rotary_factor")?, turned_share) {
+        _ if kind == "proportional" => 1.0,
         (Some(share), None) if share != 1.0 => {
             return Err(config.unsupported(format!(
                 "`partial_rotary_factor` is {share}, which this family does not have"
@@ -50,12 +58,22 @@ pub fn read(
     let Some(scaling) = &section else { return Ok((rope, context)) };
 
     let original = f64::from(scaling.size_or("original_max_position_embeddings", context)?);
-    match scaling.get::<String>("rope_type")?.or(scaling.get("type")?).as_deref().unwrap_or("default") {
+    match kind.as_str() {
         "default" => {}
         "linear" => {
             let factor: f32 = scaling.require("factor")?;
             rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
         }
+        // The frequencies are those of the whole head, but only its first pairs turn.
+        "proportional" => {
+            let turning =
+                (either("partial_rotary_factor")?.unwrap_or(1.0) * f64::from(head_width) / 2.0) as usize;
+            let factor: f32 = scaling.get("factor")?.unwrap_or(1.0);
+            for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+                *frequency = if pair < turning { *frequency / factor } else { 0.0 };
+            }
+        }
+        "longrope" => long_rope(&mut rope, scaling, original, context)?,
         "llama3" => {
             let (low, high): (f64, f64) =
                 (scaling.require("low_freq_factor")?, scaling.require("high_freq_factor")?);
@@ -70,26 +88,70 @@ pub fn read(
         }
         other => {
             return Err(config.unsupported(format!(
-                "the rope type `{other}` is not one of default, linear, llama3, yarn"
+                "the rope type `{other}` is not one of default, linear, llama3, longrope, proportional, yarn"
             )));
         }
     }
-    if !rope.frequencies.iter().chain([&rope.magnitude]).all(|value| value.is_finite()) {
+    let long = rope.long.iter().flat_map(|long| &long.frequencies);
+    if !rope.frequencies.iter().chain(long).chain([&rope.magnitude]).all(|value| value.is_finite()) {
         return Err(config.wrong("the rope scaling gives no finite frequencies".into()));
     }
     Ok((rope, context))
 }
 
-/// A GGUF file holds Llama 3's scaling as a tensor.
+fn kind(scaling: &Config) -> Result<Option<String>> {
+    Ok(scaling.get("rope_type")?.or(scaling.get("type")?))
+}
+
+/// What DeepSeek's scaling multiplies the scores by.
+pub fn score_growth(config: &Config) -> Result<f32> {
+    let Some(scaling) = config.section("rope_scaling")?.or(config.section("rope_parameters")?) else {
+        return Ok(1.0);
+    };
+    let is_scaled = kind(&scaling)?.is_some_and(|kind| kind != "default");
+    let weight: f32 = scaling.get("mscale_all_dim")?.filter(|_| is_scaled).unwrap_or(0.0);
+    Ok((1.0 + 0.1 * weight * scaling.get("factor")?.unwrap_or(1.0f32).max(1.0).ln()).powi(2))
+}
+
+fn long_rope(rope: &mut Rope, scaling: &Config, original: f64, context: u32) -> Result<()> {
+    let divided = |name| -> Result<Vec<f32>> {
+        // A GGUF file holds them as tensors.
+        let factors: Vec<f32> =
+            if scaling.is_gguf { vec![1.0; rope.frequencies.len()] } else { scaling.require(name)? };
+        if factors.len() != rope.frequencies.len() {
+            return Err(scaling.wrong(format!(
+                "`{name}` has {} entries for {} pairs",
+                factors.len(),
+                rope.frequencies.len()
+            )));
+        }
+        Ok(rope.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+    };
+    let long = LongRope { most_short_tokens: original as u32, frequencies: divided("long_factor")? };
+    rope.frequencies = divided("short_factor")?;
+    rope.long = Some(long);
+    let factor = scaling.get("factor")?.unwrap_or(f64::from(context) / original);
+    let implied = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
+    rope.magnitude = scaling.get("attention_factor")?.unwrap_or(implied) as f32;
+    Ok(())
+}
+
+/// A GGUF file holds some kinds of scaling as tensors.
 pub fn apply_stored_divisors(rope: &mut Rope, tensors: &Tensors) -> Result<()> {
-    let Some(tensor) = tensors.find(ROPE_DIVISORS).filter(|_| !tensors.headers_only) else { return Ok(()) };
-    let (span, float) = tensors.floats(ROPE_DIVISORS, &[rope.frequencies.len() as u32])?;
-    let mut divisors = Vec::new();
-    float.decode(&FileReader::default().read_all(&span)?, &mut divisors);
-    if !divisors.iter().all(|&divisor| divisor.is_normal() && divisor > 0.0) {
-        return Err(tensor.fault(format_args!("has a value that is not positive; {REMEDY}")));
+    if !rope.takes_divisors || tensors.headers_only {
+        return Ok(());
     }
-    rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    let long = rope.long.as_mut().map(|long| (LONG_ROPE_DIVISORS, &mut long.frequencies));
+    for (name, frequencies) in [(ROPE_DIVISORS, &mut rope.frequencies)].into_iter().chain(long) {
+        let Some(tensor) = tensors.find(name) else { continue };
+        let (span, float) = tensors.floats(name, &[frequencies.len() as u32])?;
+        let mut divisors = Vec::new();
+        float.decode(&FileReader::default().read_all(&span)?, &mut divisors);
+        if !divisors.iter().all(|&divisor| divisor.is_normal() && divisor > 0.0) {
+            return Err(tensor.fault(format_args!("has a value that is not positive; {REMEDY}")));
+        }
+        frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    }
     Ok(())
 }
 

@@ -1,15 +1,16 @@
 //! Qwen3.5's vision tower and merger: from a picture's patches to embeddings for the text model.
 
 use super::{
-    blocks::{self, Attention, Linear},
+    attention::{self, Attention},
+    blocks::{self, Linear},
     rope,
 };
 use crate::{
     checkpoint::Config,
     error::Result,
     program::{
-        ActivationId, AttentionShape, Builder, Combine, Op, Pairing, Program, RESIDUAL, Rope, Steps,
-        Transform, Weight,
+        ActivationId, AttentionShape, Builder, Combine, Op, Pairing, Program, RESIDUAL, Rope, Transform,
+        Weight,
     },
 };
 
@@ -50,8 +51,7 @@ pub fn tower(config: &Config, text_width: u32) -> Result<Tower> {
     if hidden % heads != 0 || patch_side > 256 || !text_width.is_multiple_of(merged) {
         return Err(config.wrong("the sizes in `vision_config` do not fit together".into()));
     }
-    let shape = AttentionShape { heads, kv_heads: heads, head_width: hidden / heads, window: None };
-    blocks::check_heads(config, heads, heads, shape.head_width)?;
+    let shape = attention::checked_shape(config, heads, heads, hidden / heads)?;
     let theta = config.section("rope_parameters")?.map_or(Ok(None), |rope| rope.get("rope_theta"))?;
     let mut rope = rope::plain(config, theta.unwrap_or(1e4), shape.head_width / 2, shape.head_width)?;
     rope.axes = [1, 2].map(|axis| vec![axis; rope.frequencies.len()]).concat();
@@ -99,17 +99,21 @@ fn block(b: &mut Builder, index: usize, shape: AttentionShape, rope: &Rope, inne
     let hidden = b.hidden();
     let [query, key, value] = Attention::fused(shape, Pairing::Halves, linear("attn.qkv")).projections;
     let queries = b.kept("queries", hidden);
-    let output = b.activation("mixed", hidden);
     query.onto(b, normed, queries, Combine::Replace);
     let keys = key.apply(b, normed, "keys", hidden);
     let values = value.apply(b, normed, "values", hidden);
     let rope = b.rope(rope);
-    b.push(Op::Rotate { queries, keys, head_width: shape.head_width, pairing: Pairing::Halves, rope });
-    let attention = |steps| Op::Attention { queries, keys, values, gates: None, output, shape, steps };
-    b.push(attention(Steps::Store));
+    b.push(Op::Rotate {
+        queries,
+        keys: Some(keys),
+        head_width: shape.head_width,
+        pairing: Pairing::Halves,
+        rope,
+    });
+    b.push(Op::Store { keys, values: Some(values), shape });
     b.end_stage(index);
 
-    b.push(attention(Steps::Attend));
+    let output = attention::attend(b, queries, shape, shape.usual_scale());
     linear("attn.proj").onto(b, output, RESIDUAL, Combine::Add);
     b.end_stage(index);
 

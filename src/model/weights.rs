@@ -3,13 +3,14 @@
 use rayon::prelude::*;
 
 use crate::{
-    checkpoint::{FileReader, Matrix, Span, Tensors, TileLayout},
+    checkpoint::{FileReader, Matrix, Span, Tensors},
     error::{Error, Result},
     program::{Program, Transform, VectorId, Weight},
-    quant::{Float, Tile},
+    quant::Float,
 };
 
 /// A vector, which the host reads and decodes itself.
+#[derive(Clone)]
 struct StoredVector {
     span: Span,
     float: Float,
@@ -28,23 +29,46 @@ impl StoredVector {
     }
 }
 
+/// A matrix whose rows are looked up in the file, and never uploaded whole.
+#[derive(Clone)]
+struct Table {
+    matrix: Matrix,
+    scale: f32,
+}
+
+impl Table {
+    fn find(tensors: &Tensors, weight: &Weight, scale: f32) -> Result<Self> {
+        Ok(Self {
+            matrix: tensors.matrix(&weight.name, &weight.stored_shape, 1, &mut FileReader::default())?,
+            scale,
+        })
+    }
+
+    fn row(&self, row: u32, files: &mut FileReader) -> Result<Vec<f32>> {
+        if row >= self.matrix.rows {
+            return Err(unknown_token(row, self.matrix.rows.into()));
+        }
+        Ok(self.matrix.decode(row..row + 1, files)?.into_iter().map(|value| value * self.scale).collect())
+    }
+}
+
+#[derive(Clone)]
 pub struct Weights {
     pub matrices: Vec<Matrix>,
     pub experts: Vec<Matrix>,
     /// Of both.
     pub stored_bytes: u64,
-    embedding: Matrix,
+    embedding: Table,
+    lookups: Vec<Table>,
     /// Each with its place among all the vectors' values.
     vectors: Vec<(StoredVector, Transform, u32)>,
 }
 
 impl Weights {
     pub fn find(program: &Program, tensors: &Tensors) -> Result<Self> {
-        let Weight { name, stored_shape, .. } = &program.embedding;
-        if tensors.get(name)?.block.is_none() {
-            tensors.floats(name, stored_shape)?;
-        }
-        let embedding = tensors.matrix(name, stored_shape, 1, &mut FileReader::default())?;
+        let embedding = Table::find(tensors, &program.embedding, program.embedding_scale)?;
+        let lookups = program.lookups.iter().map(|lookup| Table::find(tensors, &lookup.table, lookup.scale));
+        let lookups = lookups.collect::<Result<_>>()?;
         let matrices = find_matrices(&program.matrices, tensors)?;
         let experts = find_matrices(&program.experts, tensors)?;
         let mut vectors = Vec::new();
@@ -55,7 +79,7 @@ impl Weights {
             vectors.push((rows, *transform, at));
             at += values;
         }
-        let mut weights = Self { matrices, experts, stored_bytes: 0, embedding, vectors };
+        let mut weights = Self { matrices, experts, stored_bytes: 0, embedding, lookups, vectors };
         weights.count_bytes();
         Ok(weights)
     }
@@ -87,17 +111,17 @@ impl Weights {
         Ok(vectors.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// Appends a token's row of the embedding, which is looked up in the file and never uploaded whole.
+    /// Appends a token's row of the embedding.
     pub fn embed(&self, token: u32, files: &mut FileReader, values: &mut Vec<f32>) -> Result<()> {
-        if token >= self.embedding.rows {
-            return Err(unknown_token(token, self.embedding.rows.into()));
-        }
-        let TileLayout { format, header, pieces, cols, .. } = self.embedding.tile(token..token + 1);
-        let start = values.len();
-        values.resize(start + cols as usize, 0.0);
-        Tile { format, header: &header, bytes: &files.read_all(&pieces[0].1)? }
-            .decode_row(0, &mut values[start..]);
+        values.extend(self.embedding.row(token, files)?);
         Ok(())
+    }
+
+    /// These rows of one of the program's lookups. They lie far apart, so many are read at once.
+    pub fn look_up(&self, lookup: usize, rows: &[u32]) -> Result<Vec<f32>> {
+        let rows =
+            rows.par_iter().map_init(FileReader::default, |files, &row| self.lookups[lookup].row(row, files));
+        Ok(rows.collect::<Result<Vec<_>>>()?.concat())
     }
 }
 

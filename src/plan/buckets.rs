@@ -8,7 +8,7 @@ use crate::{
     backend::Buffer,
     checkpoint::{Matrix, TileLayout},
     model::Weights,
-    program::{MatrixId, Program, Routed},
+    program::{MatrixId, Program},
 };
 
 /// Tiles end on whole workgroups where they can.
@@ -47,10 +47,10 @@ pub struct Partition {
 }
 
 impl Partition {
-    pub fn new(weights: &Weights, limit: u64) -> Self {
+    pub fn new(program: &Program, weights: &Weights, limit: u64) -> Self {
         Self {
             dense: Arc::new(Buckets::cut(&weights.matrices, limit)),
-            experts: Self::experts(weights, limit),
+            experts: Self::experts(program, weights, limit),
         }
     }
 
@@ -58,11 +58,19 @@ impl Partition {
     pub fn by_stage(program: &Program, weights: &Weights, limit: u64) -> Self {
         let mut rest = &weights.matrices[..];
         let stages = program.stages_and_head().filter_map(|stage| rest.split_off(..stage.matrices().count()));
-        Self { dense: Arc::new(Buckets::cut_apart(stages, limit)), experts: Self::experts(weights, limit) }
+        Self {
+            dense: Arc::new(Buckets::cut_apart(stages, limit)),
+            experts: Self::experts(program, weights, limit),
+        }
     }
 
-    fn experts(weights: &Weights, limit: u64) -> Arc<Buckets> {
-        Arc::new(Buckets::cut_apart(weights.experts.chunks(Routed::MATRICES), limit))
+    fn experts(program: &Program, weights: &Weights, limit: u64) -> Arc<Buckets> {
+        let experts = program.mixtures().flat_map(|routed| {
+            weights.experts[routed.first_matrix..]
+                .chunks(routed.matrices_each())
+                .take(routed.router.count as usize)
+        });
+        Arc::new(Buckets::cut_apart(experts, limit))
     }
 
     pub fn is(&self, other: &Self) -> bool {

@@ -1,7 +1,7 @@
 //! What a program remembers between passes: pages of keys and values, and recurrent states.
 
 use crate::{
-    backend::tables::{CacheType, PAGE_TOKENS},
+    backend::tables::{CacheType, Entries, PAGE_TOKENS},
     program::{AttentionShape, Op, Program},
 };
 
@@ -16,15 +16,14 @@ pub enum Pool {
 
 impl Pool {
     pub fn of_attention(shape: &AttentionShape, cache_type: CacheType) -> Self {
-        let token_bytes = 4 * u64::from(shape.kv_heads) * u64::from(cache_type.entry_words(shape.head_width));
+        let token_bytes = 4 * u64::from(Entries::of(shape, cache_type).slot_words);
         Self::Pages { token_bytes, window: shape.window }
     }
 
     fn of(op: &Op, cache_type: CacheType) -> Option<Self> {
         match op {
-            Op::Attention { shape, .. } => Some(Self::of_attention(shape, cache_type)),
-            Op::DeltaNet { shape, .. } => Some(Self::States { bytes: 4 * u64::from(shape.state_words()) }),
-            _ => None,
+            Op::Store { shape, .. } | Op::Attend { shape, .. } => Some(Self::of_attention(shape, cache_type)),
+            _ => op.state_words().map(|words| Self::States { bytes: 4 * u64::from(words) }),
         }
     }
 
@@ -77,15 +76,24 @@ pub struct CacheShape {
     pub layers: Vec<usize>,
     /// By stage, its place among those layers.
     pub stage_layers: Vec<Option<usize>>,
+    /// What is cached of a sequence up to this length is of no use to a longer one.
+    pub most_short_tokens: Option<u32>,
 }
 
 impl CacheShape {
     pub fn of(program: &Program, cache_type: CacheType) -> Self {
-        let mut shape = Self { cache_type, pools: Vec::new(), layers: Vec::new(), stage_layers: Vec::new() };
+        let mut shape = Self {
+            cache_type,
+            pools: Vec::new(),
+            layers: Vec::new(),
+            stage_layers: Vec::new(),
+            most_short_tokens: program.most_short_tokens(),
+        };
         for stage in &program.stages {
             let pool = stage.ops.iter().find_map(|op| Pool::of(op, cache_type));
             // A tower needs no layer's keys after that layer, so its layers take turns in one cache.
-            let layer = pool.map(|pool| shape.add_layer(pool, program.pixels.is_some()));
+            let is_shared = program.pixels.is_some() || !stage.writes_cache();
+            let layer = pool.map(|pool| shape.add_layer(pool, is_shared));
             shape.stage_layers.push(layer);
         }
         shape
@@ -96,7 +104,7 @@ impl CacheShape {
             self.pools.push(pool);
         }
         let number = self.number_of(pool);
-        self.layers.iter().position(|&known| may_share && known == number).unwrap_or_else(|| {
+        self.layers.iter().rposition(|&known| may_share && known == number).unwrap_or_else(|| {
             self.layers.push(number);
             self.layers.len() - 1
         })
@@ -109,6 +117,10 @@ impl CacheShape {
     /// Whether some layer has a state that cannot be taken back to an earlier token.
     pub fn is_recurrent(&self) -> bool {
         self.pools.iter().any(|pool| pool.is_recurrent())
+    }
+
+    pub fn is_long(&self, tokens: usize) -> bool {
+        self.most_short_tokens.is_some_and(|most| tokens > most as usize)
     }
 
     pub fn shortest_window(&self) -> Option<u32> {

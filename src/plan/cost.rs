@@ -76,7 +76,7 @@ fn expert_seconds(kernels: &KernelRates, experts: &ExpertWork, rows: f64) -> f64
 
 /// How many experts so many rows choose, and the rows of each.
 fn spread(experts: &ExpertWork, rows: u32) -> (f64, f64) {
-    let [count, chosen] = [experts.routed.count, experts.routed.chosen].map(f64::from);
+    let [count, chosen] = [experts.router.count, experts.router.chosen].map(f64::from);
     let touched = count * (1.0 - (1.0 - chosen / count).powf(rows.into()));
     (touched, f64::from(rows) * chosen / touched)
 }
@@ -164,7 +164,7 @@ impl CostModel<'_> {
         }
         let Some(experts) = &stage.experts else { return cost };
         let (touched, rows) = spread(experts, load.rows);
-        if self.work.routes_on_device && experts.routed.is_sparse(load.rows) {
+        if self.work.routes_on_device && experts.router.is_sparse(load.rows) {
             let routes = touched * rows;
             let seconds = routes * products_seconds(&gpu.kernels, &experts.each, 1.0);
             cost.add(&PassCost::on_gpu(seconds + 5.0 * gpu.kernels.dispatch_seconds));

@@ -38,7 +38,7 @@ impl StageWork {
     fn movable_bytes(&self) -> f64 {
         let experts = self.experts.as_ref().filter(|_| self.outside_bytes > 0.0);
         self.outside_bytes
-            + experts.map_or(0.0, |experts| f64::from(experts.routed.chosen) * experts.each.bytes)
+            + experts.map_or(0.0, |experts| f64::from(experts.router.chosen) * experts.each.bytes)
     }
 }
 

@@ -160,7 +160,7 @@ impl Planner {
         let (larger, smaller): (Vec<_>, Vec<_>) = limits.partition(|&limit| limit > best);
         smaller.into_iter().chain(larger.into_iter().rev()).map(|limit| match self.help {
             Some(_) => Partition::by_stage(&self.program, &self.weights, limit),
-            None => Partition::new(&self.weights, limit),
+            None => Partition::new(&self.program, &self.weights, limit),
         })
     }
 

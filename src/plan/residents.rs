@@ -50,7 +50,8 @@ impl Candidates<'_> {
     fn take(&self, index: usize, room: u64, residents: &mut Residents) -> bool {
         let stage = self.program.stages.get(index).unwrap_or(&self.program.head);
         let span = self.buckets.spanning(stage.matrices());
-        let layer = self.cache.stage_layers.get(index).copied().flatten();
+        // A shared cache lies with the stage that writes it, since the CPU could not reach it in VRAM.
+        let layer = self.cache.stage_layers.get(index).copied().flatten().filter(|_| stage.writes_cache());
         let pool = layer.map(|layer| self.cache.layers[layer]);
         let bytes = self.buckets.buckets[span.clone()].iter().map(|bucket| bucket.bytes).sum::<u64>()
             + pool.map_or(0, |pool| u64::from(self.units[pool]) * self.cache.pools[pool].unit_bytes());

@@ -5,10 +5,10 @@ use crate::{
     backend::{
         Buffer,
         kernel::{Attention, CANDIDATES, Candidate, Choice, Summary},
-        tables::{ChainTable, RowTable},
+        tables::{ChainTable, PAGE_TOKENS, RowTable},
     },
     error::Result,
-    program::{ActivationId, Op, Program, RESIDUAL, Stage},
+    program::{ActivationId, Life, Op, Program, RESIDUAL, Stage},
 };
 
 /// Either the size of each buffer, or the buffers.
@@ -19,12 +19,14 @@ pub struct Scratch<T> {
     activations: Vec<T>,
     /// Attention's partial sums. Copies within the cache go by way of it too.
     pub partials: T,
+    /// What an indexer has chosen for a chunk's rows.
+    pub selection: T,
     pub tables: T,
     /// For each expert that a row chose.
     pub routes: T,
     pub summaries: T,
     pub candidates: T,
-    /// For each recurrent stage, its three inputs for every drafted row.
+    /// For each recurrent stage, its inputs for every drafted row.
     pub draft_inputs: Vec<Vec<T>>,
 }
 
@@ -40,19 +42,18 @@ impl Scratch<u64> {
         let Capacity { rows, chunk_rows, logit_rows, draft_rows, .. } = capacity;
         let bytes = |activation, rows: u32| 4 * u64::from(program.width(activation)) * u64::from(rows);
         let partials = program.ops().map(|op| match op {
-            Op::Attention { shape, .. } => Attention::scratch_bytes(shape, chunk_rows),
-            Op::DeltaNet { shape, .. } => 4 * u64::from(shape.state_words()).min(1 << 18),
-            _ => 0,
+            Op::Attend { shape, .. } => Attention::scratch_bytes(shape, chunk_rows),
+            _ => op.state_words().map_or(0, |words| 4 * u64::from(words).min(1 << 18)),
         });
-        let draft_inputs = |op: &Op| match *op {
-            Op::DeltaNet { input, decay, strength, .. } if draft_rows > 0 => {
-                [input, decay, strength].map(|id| bytes(id, draft_rows)).to_vec()
-            }
-            _ => Vec::new(),
+        let most_keys = u64::from(capacity.table_entries) * u64::from(PAGE_TOKENS);
+        let indexes = program.attention_shapes().into_iter().filter_map(|shape| shape.index);
+        let most_groups = indexes.map(|index| most_keys / u64::from(index.group) + 1).max();
+        let draft_inputs = |op: &Op| {
+            op.recurrent_inputs().into_iter().filter(|_| draft_rows > 0).map(|id| bytes(id, draft_rows))
         };
         let stage_inputs = |stage: &Stage| stage.ops.iter().flat_map(draft_inputs).collect();
         let ids = (0..program.activations.len()).map(ActivationId);
-        let is_kept = |id: ActivationId| program.activations[id.0].is_kept;
+        let is_kept = |id: ActivationId| program.activations[id.0].life != Life::Chunk;
         let chunks = |id| if is_kept(id) { rows.div_ceil(chunk_rows) as usize } else { 0 };
         let shared_rows = |id| match id {
             _ if id == RESIDUAL || id == program.logits => logit_rows,
@@ -64,6 +65,7 @@ impl Scratch<u64> {
             activations: ids.map(|id| bytes(id, shared_rows(id))).collect(),
             routes: u64::from(rows) * u64::from(program.most_chosen()) * size_of::<Choice>() as u64,
             partials: partials.max().unwrap_or(0),
+            selection: 4 * u64::from(chunk_rows) * most_groups.unwrap_or(0),
             tables: 4 * table_words(program, cache, capacity),
             candidates: u64::from(logit_rows) * (CANDIDATES * size_of::<Candidate>()) as u64,
             draft_inputs: program.stages.iter().map(stage_inputs).collect(),
@@ -74,7 +76,14 @@ impl Scratch<u64> {
     fn all(&self) -> impl Iterator<Item = u64> {
         (self.kept.iter().chain(&self.draft_inputs).flatten())
             .chain(&self.activations)
-            .chain([&self.partials, &self.tables, &self.routes, &self.summaries, &self.candidates])
+            .chain([
+                &self.partials,
+                &self.selection,
+                &self.tables,
+                &self.routes,
+                &self.summaries,
+                &self.candidates,
+            ])
             .copied()
     }
 
@@ -92,6 +101,7 @@ impl Scratch<u64> {
             kept: self.kept.iter().map(list).collect::<Result<_>>()?,
             activations: list(&self.activations)?,
             partials: allocate(self.partials)?,
+            selection: allocate(self.selection)?,
             tables: allocate(self.tables)?,
             routes: allocate(self.routes)?,
             summaries: allocate(self.summaries)?,

@@ -9,7 +9,7 @@ use super::{
     placement::Tier,
 };
 use crate::{
-    program::{MatrixId, Op, Program, RESIDUAL, Routed, Stage},
+    program::{MatrixId, Op, Program, Router, Stage},
     quant::Format,
 };
 
@@ -78,7 +78,7 @@ impl CacheWork {
 }
 
 pub struct ExpertWork {
-    pub routed: Routed,
+    pub router: Router,
     pub each: Matrices,
 }
 
@@ -95,7 +95,7 @@ pub struct StageWork {
 pub struct Work {
     /// The head is the last.
     pub stages: Vec<StageWork>,
-    /// Of the residual stream.
+    /// Of what a hand-over moves.
     pub row_bytes: f64,
     pub chunk_rows: u32,
     /// How far the link can run ahead of the GPU.
@@ -120,8 +120,10 @@ impl Work {
             let bytes_in =
                 |tier| Matrices::of(own_tiles().filter(|tile| dense.tiers[tile.bucket] == tier)).bytes;
             let layer = cache.stage_layers.get(index).copied().flatten();
-            let dispatches = stage.ops.iter().map(|op| match op {
-                Op::Attention { .. } => 3,
+            let closing = stage.routed.iter().flat_map(|routed| &routed.closing);
+            let dispatches = stage.ops.iter().chain(closing).map(|op| match op {
+                Op::Attend { .. } => 2,
+                Op::Select { .. } => 3,
                 Op::Linear { matrix, .. } => dense.buckets.tiles_of(*matrix).len(),
                 _ => 1,
             });
@@ -135,8 +137,8 @@ impl Work {
                     multiply_adds: stage.ops.iter().map(cache_multiply_adds).sum(),
                     is_spilled: plan.spilled[layer],
                 }),
-                experts: stage.routed.map(|routed| ExpertWork {
-                    routed,
+                experts: stage.routed.as_ref().map(|routed| ExpertWork {
+                    router: routed.router,
                     each: Matrices::of(tiles(&plan.experts.buckets, routed.matrices(0))),
                 }),
             }
@@ -150,7 +152,7 @@ impl Work {
         };
         Self {
             stages: program.stages_and_head().enumerate().map(stage_work).collect(),
-            row_bytes: 4.0 * f64::from(program.width(RESIDUAL)),
+            row_bytes: program.carried().map(|id| 4.0 * f64::from(program.width(id))).sum(),
             chunk_rows: plan.capacity.chunk_rows,
             buffered_bytes: buffers as f64 * dense.buckets.largest_bytes() as f64,
             ram_tier_bytes: dense.bytes_in(Tier::Ram) as f64,
@@ -164,7 +166,9 @@ impl Work {
 
 fn cache_multiply_adds(op: &Op) -> f64 {
     match op {
-        Op::Attention { shape, .. } => 2.0 * f64::from(shape.heads) * f64::from(shape.head_width),
+        Op::Attend { shape, .. } => {
+            f64::from(shape.heads) * f64::from(shape.head_width + shape.value_width())
+        }
         Op::DeltaNet { shape, .. } => 4.0 * f64::from(shape.matrix_words()),
         _ => 0.0,
     }

@@ -3,9 +3,12 @@
 
 mod builder;
 mod ids;
+mod lookup;
+mod mapping;
 mod op;
 mod rope;
 mod routed;
+mod shapes;
 mod stages;
 mod weight;
 
@@ -13,8 +16,11 @@ pub use builder::Builder;
 #[cfg(test)]
 pub use ids::RopeId;
 pub use ids::{ActivationId, MatrixId, RESIDUAL, VectorId};
-pub use op::{AttentionShape, Combine, DeltaShape, Op, Pairing, Steps};
-pub use rope::Rope;
-pub use routed::Routed;
-pub use stages::{Program, Stage, Transform};
+pub use lookup::{Lookup, Ngrams};
+pub use mapping::{Columns, Combine, Function, Mapping, Operand};
+pub use op::{Op, Pairing};
+pub use rope::{LongRope, Rope};
+pub use routed::{Gating, Routed, Router};
+pub use shapes::{AttentionShape, ConvolutionShape, DeltaShape, IndexShape};
+pub use stages::{Life, Program, Stage, Transform};
 pub use weight::Weight;

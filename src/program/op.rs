@@ -1,15 +1,10 @@
 //! The operations.
 
-use super::ids::{ActivationId, MatrixId, RopeId, VectorId};
-
-/// How a result meets what its output already holds. The numbers are the shaders'.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Combine {
-    Replace = 0,
-    Add = 1,
-    /// Multiplies by the SiLU of it.
-    Gate = 2,
-}
+use super::{
+    ids::{ActivationId, MatrixId, RopeId, VectorId},
+    mapping::{Combine, Mapping, Operand},
+    shapes::{AttentionShape, ConvolutionShape, DeltaShape},
+};
 
 /// Which two values of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,55 +14,6 @@ pub enum Pairing {
     Adjacent,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AttentionShape {
-    pub heads: u32,
-    pub kv_heads: u32,
-    pub head_width: u32,
-    /// A token sees this many tokens, itself included.
-    pub window: Option<u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeltaShape {
-    pub key_heads: u32,
-    pub key_width: u32,
-    pub value_heads: u32,
-    pub value_width: u32,
-    pub taps: u32,
-    /// Value heads take the key heads in turn, as in GGUF files, and not in runs.
-    pub is_tiled: bool,
-}
-
-impl DeltaShape {
-    /// So many neighbouring value heads share a key head.
-    pub fn head_run(&self) -> u32 {
-        if self.is_tiled { 1 } else { self.value_heads / self.key_heads }
-    }
-
-    /// All queries, then all keys, then all values.
-    pub fn channels(&self) -> u32 {
-        2 * self.key_heads * self.key_width + self.value_heads * self.value_width
-    }
-
-    pub fn matrix_words(&self) -> u32 {
-        self.value_heads * self.key_width * self.value_width
-    }
-
-    /// The heads' matrices, then the convolution's past inputs, padded to 256 bytes.
-    pub fn state_words(&self) -> u32 {
-        (self.matrix_words() + (self.taps - 1) * self.channels()).next_multiple_of(64)
-    }
-}
-
-/// Which of attention's two steps an operation takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Steps {
-    Both,
-    Store,
-    Attend,
-}
-
 #[derive(Clone, Debug)]
 pub enum Op {
     /// RMS normalization of each group of `width` values. The input may have other values after
@@ -75,7 +21,7 @@ pub enum Op {
     Norm {
         input: ActivationId,
         output: ActivationId,
-        weight: VectorId,
+        weight: Option<VectorId>,
         width: u32,
         epsilon: f32,
         /// Each group has a weight of its own: `weight` and the vectors after it.
@@ -101,6 +47,13 @@ pub enum Op {
         matrix: MatrixId,
         bias: Option<VectorId>,
         combine: Combine,
+        /// The input and the matrix's rows are cut into so many parts, each of which meets only its own.
+        groups: u32,
+    },
+    Map {
+        input: Operand,
+        output: ActivationId,
+        mapping: Mapping,
     },
     /// Adds each row, times the sigmoid of its one gate.
     AddGated {
@@ -111,21 +64,45 @@ pub enum Op {
     /// Turns queries and keys in place.
     Rotate {
         queries: ActivationId,
-        keys: ActivationId,
+        keys: Option<ActivationId>,
         head_width: u32,
         pairing: Pairing,
         rope: RopeId,
     },
-    /// Adds the keys and values to the stage's cache, and attends to what each row may see.
-    Attention {
+    /// Adds keys and values to the stage's cache. Latent attention has no values of its own.
+    Store {
+        keys: ActivationId,
+        values: Option<ActivationId>,
+        shape: AttentionShape,
+    },
+    /// Adds an indexer's keys to the cache, and chooses what the stage's attention sees. A group's key is the
+    /// mean of its `keys`, normalized by the mean of its `plain_keys`.
+    Select {
         queries: ActivationId,
         keys: ActivationId,
-        values: ActivationId,
+        plain_keys: ActivationId,
+        epsilon: f32,
+        shape: AttentionShape,
+    },
+    /// Attends to what each row may see. A stage that stores nothing reads the latest cache of this shape.
+    Attend {
+        queries: ActivationId,
         /// For each head, a query and then a gate, whose sigmoid multiplies the output.
         gates: Option<ActivationId>,
+        /// For each head, a score that joins the softmax and has no value.
+        sinks: Option<VectorId>,
+        /// Of the scores.
+        scale: f32,
         output: ActivationId,
         shape: AttentionShape,
-        steps: Steps,
+    },
+    /// A causal convolution, then SiLU. `spare` is as wide as the output.
+    Convolve {
+        input: ActivationId,
+        output: ActivationId,
+        spare: ActivationId,
+        taps: VectorId,
+        shape: ConvolutionShape,
     },
     /// Gated DeltaNet: a causal convolution from `input` into `convolved`, then the delta rule.
     DeltaNet {
@@ -139,4 +116,32 @@ pub enum Op {
         decay_bias: VectorId,
         shape: DeltaShape,
     },
+}
+
+impl Op {
+    /// A product with all of the input.
+    pub fn linear(input: ActivationId, matrix: MatrixId, output: ActivationId, combine: Combine) -> Self {
+        Self::Linear { input, output, matrix, bias: None, combine, groups: 1 }
+    }
+
+    pub fn matrix(&self) -> Option<MatrixId> {
+        if let Self::Linear { matrix, .. } = self { Some(*matrix) } else { None }
+    }
+
+    /// What moves its state on; nothing unless it is recurrent.
+    pub fn recurrent_inputs(&self) -> Vec<ActivationId> {
+        match *self {
+            Self::DeltaNet { input, decay, strength, .. } => vec![input, decay, strength],
+            Self::Convolve { input, .. } => vec![input],
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn state_words(&self) -> Option<u32> {
+        match self {
+            Self::DeltaNet { shape, .. } => Some(shape.state_words()),
+            Self::Convolve { shape, .. } => Some(shape.state_words()),
+            _ => None,
+        }
+    }
 }

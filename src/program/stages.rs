@@ -2,9 +2,11 @@
 
 use super::{
     ids::{ActivationId, MatrixId},
-    op::{AttentionShape, Op},
+    lookup::Lookup,
+    op::Op,
     rope::Rope,
     routed::Routed,
+    shapes::AttentionShape,
     weight::Weight,
 };
 
@@ -13,16 +15,27 @@ pub struct Activation {
     pub name: &'static str,
     /// Values in a row.
     pub width: u32,
-    /// Each chunk has a buffer of its own, so the values outlive its turn.
-    pub is_kept: bool,
+    pub life: Life,
+}
+
+/// How long an activation's values last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Life {
+    /// Until the next chunk's turn.
+    Chunk,
+    /// Each chunk has a buffer of its own.
+    Kept,
+    /// Likewise, and the values follow a pass from one processor to the other.
+    Carried,
 }
 
 /// What is done to a small weight once, as it is loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Transform {
     None,
     PlusOne,
     NegatedExp,
+    Times(f32),
 }
 
 impl Transform {
@@ -31,6 +44,7 @@ impl Transform {
             Self::None => value,
             Self::PlusOne => 1.0 + value,
             Self::NegatedExp => -value.exp(),
+            Self::Times(factor) => factor * value,
         }
     }
 }
@@ -45,18 +59,21 @@ pub struct Stage {
 }
 
 impl Stage {
+    pub fn writes_cache(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Store { .. }) || op.state_words().is_some())
+    }
+
     pub fn matrices(&self) -> impl Iterator<Item = MatrixId> {
-        self.ops.iter().filter_map(|op| match op {
-            Op::Linear { matrix, .. } => Some(*matrix),
-            _ => None,
-        })
+        self.ops.iter().filter_map(Op::matrix)
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Program {
     pub embedding: Weight,
-    /// What a pass is given: the residual stream, unless each embedding is followed by a hidden state.
+    pub embedding_scale: f32,
+    pub lookups: Vec<Lookup>,
+    /// Where the embeddings go: the residual stream, unless that is wider or each is followed by a hidden state.
     pub input: ActivationId,
     /// A vision tower's second input. A tower's rows see their whole sequence, which comes in one
     /// pass; it has no head, and its result is in place of the logits.
@@ -73,6 +90,8 @@ pub struct Program {
     pub logits: ActivationId,
     pub ropes: Vec<Rope>,
     pub max_context: u32,
+    /// Modules that a checkpoint may hold, though the model never uses them.
+    pub idle_modules: Vec<String>,
 }
 
 impl Program {
@@ -103,27 +122,53 @@ impl Program {
 
     /// The share of the experts that one token uses.
     pub fn expert_share(&self) -> f64 {
-        let chosen: u32 = self.mixtures().map(|routed| routed.chosen).sum();
-        let count: u32 = self.mixtures().map(|routed| routed.count).sum();
+        let chosen: u32 = self.mixtures().map(|routed| routed.router.chosen).sum();
+        let count: u32 = self.mixtures().map(|routed| routed.router.count).sum();
         f64::from(chosen) / f64::from(count.max(1))
     }
 
     /// The most experts that a row chooses in one stage.
     pub fn most_chosen(&self) -> u32 {
-        self.mixtures().map(|routed| routed.chosen).max().unwrap_or(0)
+        self.mixtures().map(|routed| routed.router.chosen).max().unwrap_or(0)
     }
 
     /// Each shape of attention, once.
     pub fn attention_shapes(&self) -> Vec<AttentionShape> {
         let mut shapes = Vec::new();
         for op in self.ops() {
-            if let Op::Attention { shape, .. } = op
+            if let Op::Attend { shape, .. } = op
                 && !shapes.contains(shape)
             {
                 shapes.push(*shape);
             }
         }
         shapes
+    }
+
+    /// What one stage leaves to later ones.
+    pub fn carried(&self) -> impl Iterator<Item = ActivationId> {
+        (0..self.activations.len()).filter(|&id| self.activations[id].life == Life::Carried).map(ActivationId)
+    }
+
+    /// The length beyond which all of a sequence is rotated in another way.
+    pub fn most_short_tokens(&self) -> Option<u32> {
+        self.ropes.iter().find_map(|rope| Some(rope.long.as_ref()?.most_short_tokens))
+    }
+
+    /// An indexer finds a group by its position, so each drafted token must lie at its own.
+    pub fn needs_drafts_in_a_chain(&self) -> bool {
+        self.ops().any(|op| matches!(op, Op::Select { .. }))
+    }
+
+    /// Every stage that uses a name and width gets the same buffer.
+    pub fn activation(&mut self, name: &'static str, width: u32, life: Life) -> ActivationId {
+        let known = self.activations.iter().position(|known| (known.name, known.width) == (name, width));
+        let id = known.unwrap_or_else(|| {
+            self.activations.push(Activation { name, width, life });
+            self.activations.len() - 1
+        });
+        self.activations[id].life = self.activations[id].life.max(life);
+        ActivationId(id)
     }
 
     pub fn layers(&self) -> usize {

@@ -19,6 +19,16 @@ impl Weight {
         Self { name, stored_shape: shape.to_vec(), row_axes: 1, rows: 0..shape[0], is_sensitive: false }
     }
 
+    /// All the rows of a stack of matrices.
+    pub fn stack(name: String, shape: [u32; 3]) -> Self {
+        Self { row_axes: 2, rows: 0..shape[0] * shape[1], ..Self::whole(name, &shape) }
+    }
+
+    /// The `place`th run of so many rows.
+    pub fn part(self, place: u32, rows: u32) -> Self {
+        Self { rows: place * rows..(place + 1) * rows, ..self }
+    }
+
     /// Values in a row.
     pub fn cols(&self) -> u32 {
         self.stored_shape[self.row_axes..].iter().product()

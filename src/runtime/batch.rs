@@ -133,7 +133,8 @@ impl<'a> Writer<'a> {
                 let multimodal = self.runs[token.run].multimodal;
                 let position =
                     multimodal.map_or([token.position; 3], |multimodal| multimodal.position(token.position));
-                self.batch.tables.extend(rope.cos_sin(position).map(f32::to_bits));
+                let is_long = self.sequence(token.run).is_long;
+                self.batch.tables.extend(rope.cos_sin(position, is_long).map(f32::to_bits));
             }
         }
         for shape in self.program.attention_shapes() {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    directory::Directory, executors::Executors, forward::Forward, mixture::Mixture, ops::Executor,
+    directory::Directory, executor::Executor, executors::Executors, forward::Forward, mixture::Mixture,
     pressure::Pressure,
 };
 use crate::{
@@ -173,6 +173,7 @@ impl Runtime {
             store: &self.store,
             files: &mut self.files,
             processors: Vec::new(),
+            staged: Default::default(),
             kv: &mut self.kv,
         }))
     }

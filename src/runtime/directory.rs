@@ -19,8 +19,8 @@ const TILE_WORDS: usize = size_of::<ExpertTile>() / 4;
 /// It holds for one plan.
 pub struct Directory {
     pub buffer: Buffer,
-    /// By a layer's first expert. `None` if its experts differ in their formats.
-    layers: BTreeMap<usize, Option<[ExpertMatrices; Routed::MATRICES]>>,
+    /// By a layer's first matrix. `None` if its experts differ in their formats.
+    layers: BTreeMap<usize, Option<Vec<ExpertMatrices>>>,
 }
 
 impl Directory {
@@ -31,8 +31,8 @@ impl Directory {
         })
     }
 
-    pub fn layer(&self, routed: &Routed) -> Option<&[ExpertMatrices; Routed::MATRICES]> {
-        self.layers.get(&routed.first)?.as_ref()
+    pub fn layer(&self, routed: &Routed) -> Option<&[ExpertMatrices]> {
+        self.layers.get(&routed.first_matrix)?.as_deref()
     }
 
     /// Loads all of a layer's experts and notes their places, unless that is done.
@@ -44,15 +44,15 @@ impl Directory {
         buckets: &Buckets,
         routed: &Routed,
     ) -> Result<()> {
-        if self.layers.contains_key(&routed.first) {
+        if self.layers.contains_key(&routed.first_matrix) {
             return Ok(());
         }
-        let experts = 0..routed.count as usize;
+        let experts = 0..routed.router.count as usize;
         let tiles_each = buckets.most_tiles_of_a_matrix;
         let part_tiles = experts.len() * tiles_each;
-        let first_tile = routed.first * Routed::MATRICES * tiles_each;
-        let mut parts: [_; Routed::MATRICES] = std::array::from_fn(|part| {
-            let tiles = buckets.tiles_of(routed.matrices(0)[part]);
+        let first_tile = routed.first_matrix * tiles_each;
+        let describe_part = |(part, matrix)| {
+            let tiles = buckets.tiles_of(matrix);
             ExpertMatrices {
                 format: tiles[0].layout.format,
                 rows: tiles[tiles.len() - 1].layout.rows.end,
@@ -62,15 +62,16 @@ impl Directory {
                 directory_at: ((first_tile + part * part_tiles) * TILE_WORDS) as u32,
                 most_tile_rows: 0,
             }
-        });
-        let mut entries = vec![ExpertTile::default(); Routed::MATRICES * part_tiles];
+        };
+        let mut parts = Vec::from_iter(routed.matrices(0).enumerate().map(describe_part));
+        let mut entries = vec![ExpertTile::default(); parts.len() * part_tiles];
         let mut is_uniform = true;
         let wanted =
             Vec::from_iter(buckets.spanning(experts.clone().flat_map(|expert| routed.matrices(expert))));
         cache.note_use(streamer, backend, &wanted)?;
         streamer.expect(backend, Order::once(wanted))?;
         for expert in experts {
-            for (part, matrix) in routed.matrices(expert).into_iter().enumerate() {
+            for (part, matrix) in routed.matrices(expert).enumerate() {
                 let mut place = part * part_tiles + expert * tiles_each;
                 streamer.visit(backend, matrix, false, |_, tile| {
                     is_uniform &= tile.layout.format == parts[part].format;
@@ -81,7 +82,7 @@ impl Directory {
             }
         }
         backend.write(&self.buffer, (4 * first_tile * TILE_WORDS) as u64, bytemuck::cast_slice(&entries))?;
-        self.layers.insert(routed.first, is_uniform.then_some(parts));
+        self.layers.insert(routed.first_matrix, is_uniform.then_some(parts));
         Ok(())
     }
 }

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::{batch::Chunk, ops::Executor};
+use super::{batch::Chunk, executor::Executor};
 use crate::{
     backend::{Backends, BufferCopy, Processor},
     error::Result,
-    program::RESIDUAL,
     weights::{Order, divide},
 };
 
@@ -54,16 +53,19 @@ impl<'a> Executors<'a> {
             .unwrap_or(0..0)
     }
 
-    /// Moves the residual stream, which is all that one stage leaves to the next.
+    /// Moves all that one stage leaves to the next.
     pub fn hand_over(&mut self, [from, to]: [Processor; 2], chunks: &[Chunk]) -> Result<()> {
         let [source, target] = [from, to].map(|processor| self.of(processor).scratch);
-        let copy = |chunk: &Chunk| BufferCopy {
-            source: source.activation(RESIDUAL, chunk.index),
-            range: 0..self.main.row_bytes(RESIDUAL, chunk.rows),
-            target: target.activation(RESIDUAL, chunk.index),
+        let copy = |(activation, chunk): (_, &Chunk)| BufferCopy {
+            source: source.activation(activation, chunk.index),
+            range: 0..self.main.row_bytes(activation, chunk.rows),
+            target: target.activation(activation, chunk.index),
             offset: 0,
         };
-        let copies = Vec::from_iter(chunks.iter().map(copy));
+        let carried = self.main.planner.program.carried();
+        let copies = Vec::from_iter(
+            carried.flat_map(|activation| chunks.iter().map(move |chunk| (activation, chunk))).map(copy),
+        );
         self.main.backend.monitor().trace.count(|counts| counts.hand_overs += 1);
         self.backends().copy([from, to], &copies)
     }

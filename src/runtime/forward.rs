@@ -1,12 +1,12 @@
 //! One pass of the weights over a ragged batch of rows.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
 use super::{
     batch::Batch,
+    executor::{Executor, StageCache},
     executors::Executors,
     mixture::Mixture,
-    ops::{Executor, StageCache},
     run::{Output, Run},
 };
 use crate::{
@@ -29,6 +29,8 @@ pub struct Forward<'a> {
     pub(super) files: &'a mut FileReader,
     /// Who ran each stage in the latest pass, and so has its drafts' inputs. The head is the last.
     pub(super) processors: Vec<Processor>,
+    /// By pool, the cache layer that the device has read last in this pass.
+    pub(super) staged: BTreeMap<usize, usize>,
     pub kv: &'a mut KvCache,
 }
 
@@ -64,7 +66,8 @@ impl Forward<'_> {
         self.processors = self.mixture.division.processors(self.load(runs, selected.len()));
         let copies = self.kv.take_copies();
         self.copy_in_cache(&copies);
-        self.write_inputs(runs)?;
+        self.executors.write_inputs(runs, self.kv, &self.processors, self.files)?;
+        self.staged.clear();
         let batch = Batch::describe(program, self.kv, runs, plan.capacity.chunk_rows);
         self.write_tables(&batch.tables)?;
 
@@ -136,6 +139,10 @@ impl Forward<'_> {
             end_chunk();
         }
         self.mixture.route(&mut self.executors, processor, index, &batch.chunks)?;
+        for chunk in &batch.chunks {
+            let mut closing = planner.program.stages[index].routed.iter().flat_map(|routed| &routed.closing);
+            closing.try_for_each(|op| self.executors.of(processor).run(op, chunk, &cache))?;
+        }
         self.write_cache_back(index, &batch.changed_units)
     }
 
@@ -157,48 +164,23 @@ impl Forward<'_> {
     fn fetch_cache(&mut self, stage: usize, units: &[Vec<u32>]) -> Result<StageCache> {
         let Some(layer) = self.kv.shape.stage_layers[stage] else { return Ok(StageCache::default()) };
         let pool = self.kv.shape.layers[layer];
-        let segments =
-            self.store.fetch(&mut self.executors.backends(), self.processors[stage], layer, &units[pool])?;
+        let processor = self.processors[stage];
+        if processor == Processor::Main {
+            let was_staged = self.staged.insert(pool, layer) == Some(layer);
+            // Stages that share a spilled layer need one copy of it.
+            if !was_staged || self.executors.main.planner.program.stages[stage].writes_cache() {
+                self.store.fetch(&mut self.executors.backends(), layer, &units[pool])?;
+            }
+        }
+        let segments = self.store.segments_for(processor, layer, &units[pool]);
         Ok(StageCache { stage, pool, segments })
     }
 
     fn write_cache_back(&mut self, stage: usize, units: &[Vec<u32>]) -> Result<()> {
-        let Some(layer) = self.kv.shape.stage_layers[stage] else { return Ok(()) };
+        let has_written = self.executors.main.planner.program.stages[stage].writes_cache();
+        let Some(layer) = self.kv.shape.stage_layers[stage].filter(|_| has_written) else { return Ok(()) };
         let units = &units[self.kv.shape.layers[layer]];
         self.store.write_back(&mut self.executors.backends(), self.processors[stage], layer, units)
-    }
-
-    /// Embeddings are looked up on the host.
-    fn write_inputs(&mut self, runs: &[Run]) -> Result<()> {
-        let executor = self.executors.of(self.processors[0]);
-        let Executor { planner, plan, scratch, .. } = *executor;
-        let program = &*planner.program;
-        let rows =
-            Vec::from_iter(runs.iter().flat_map(|run| (0..run.tokens.len()).map(move |row| (run, row))));
-        for (chunk, rows) in rows.chunks(plan.capacity.chunk_rows as usize).enumerate() {
-            let mut inputs = Vec::new();
-            let mut pixels = Vec::new();
-            for &(run, row) in rows {
-                let index = self.kv.get(run.sequence).length + row as u32;
-                match run.multimodal.and_then(|multimodal| multimodal.embedding(index)) {
-                    Some(embedding) => inputs.extend_from_slice(embedding),
-                    None => planner.weights.embed(run.tokens[row], self.files, &mut inputs)?,
-                }
-                let width = run.extra_input.len() / run.tokens.len();
-                let target = if program.pixels.is_some() { &mut pixels } else { &mut inputs };
-                target.extend_from_slice(&run.extra_input[row * width..][..width]);
-            }
-            for (activation, values) in
-                [program.input].into_iter().chain(program.pixels).zip([inputs, pixels])
-            {
-                executor.backend.write(
-                    scratch.activation(activation, Some(chunk)),
-                    0,
-                    bytemuck::cast_slice(&values),
-                )?;
-            }
-        }
-        Ok(())
     }
 
     /// Makes a path through each sequence's tree, from its root, part of the sequence, and drops the

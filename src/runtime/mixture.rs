@@ -5,15 +5,15 @@ use std::cmp::Reverse;
 use super::{
     batch::Chunk,
     directory::Directory,
+    executor::Executor,
     executors::Executors,
-    ops::Executor,
     routing::{Visit, Visits},
 };
 use crate::{
     backend::{Backends, Processor, Read, kernel::Mix},
     error::Result,
     plan::Division,
-    program::{RESIDUAL, Routed},
+    program::Routed,
     weights::{ExpertCache, Order, divide},
 };
 
@@ -36,7 +36,7 @@ impl Mixture<'_> {
         let Some(routed) = &executors.main.planner.program.stages[stage].routed else { return Ok(()) };
         let rows = executors.of(owner).choose_experts(routed, chunks)?;
         if let Some(directory) = &mut self.directory
-            && routed.is_sparse(rows)
+            && routed.router.is_sparse(rows)
             && chunks.len() == 1
             && executors.main.run_on_device(directory, self.cache, routed, rows)?
         {
@@ -51,7 +51,7 @@ impl Mixture<'_> {
         let Executors { main, helper } = executors;
         let wanted = main.expert_buckets(routed, &visits);
         self.cache.note_use(&mut main.streamers.experts, main.backend, &wanted)?;
-        let is_sparse = routed.is_sparse(rows);
+        let is_sparse = routed.router.is_sparse(rows);
         let Some(helper) = helper else {
             main.streamers.experts.expect(main.backend, Order::once(wanted))?;
             return Visits::begin(main, routed, chunks, &visits, &[], is_sparse)?.finish(main);
@@ -99,7 +99,7 @@ fn run_together(
     [on_gpu, on_cpu]: [&[Visit]; 2],
     inputs: &[f32],
 ) -> Result<()> {
-    let is_sparse = routed.is_sparse(chunks.iter().map(|chunk| chunk.rows).sum());
+    let is_sparse = routed.router.is_sparse(chunks.iter().map(|chunk| chunk.rows).sum());
     let mut sums = Vec::from_iter(on_cpu.iter().map(|visit| Visit { weight: 1.0, ..*visit }));
     sums.sort_by_key(|visit| (visit.chunk, visit.row));
     sums.dedup_by_key(|visit| (visit.chunk, visit.row));
@@ -110,14 +110,18 @@ fn run_together(
     gpu_visits.run_ready(gpu)?;
 
     let chunk_rows = gpu.plan.capacity.chunk_rows as usize;
-    let width = gpu.planner.program.width(RESIDUAL) as usize;
+    let width = gpu.planner.program.width(routed.sum) as usize;
     for (chunk, inputs) in chunks.iter().zip(inputs.chunks(chunk_rows * width)) {
         cpu.backend.write(
             cpu.scratch.activation(routed.input, chunk.index),
             0,
             bytemuck::cast_slice(inputs),
         )?;
-        cpu.backend.write(cpu.scratch.activation(RESIDUAL, chunk.index), 0, &vec![0; size_of_val(inputs)])?;
+        cpu.backend.write(
+            cpu.scratch.activation(routed.sum, chunk.index),
+            0,
+            &vec![0; size_of_val(inputs)],
+        )?;
     }
     let mut cpu_visits = Visits::begin(cpu, routed, chunks, on_cpu, &[], is_sparse)?;
     while cpu_visits.run_next(cpu)? {
@@ -128,11 +132,15 @@ fn run_together(
     for (batch, first) in sums.chunks(chunk_rows).zip((on_gpu.len()..).step_by(chunk_rows)) {
         let mut values = vec![0.0f32; batch.len() * width];
         let reads = batch.iter().zip(values.chunks_mut(width)).map(|(visit, row)| {
-            Read::items(cpu.scratch.activation(RESIDUAL, Some(visit.chunk)), visit.row as usize * width, row)
+            Read::items(
+                cpu.scratch.activation(routed.sum, Some(visit.chunk)),
+                visit.row as usize * width,
+                row,
+            )
         });
         cpu.backend.read(&mut Vec::from_iter(reads))?;
         gpu.backend.write(gpu.scratch.activation(routed.output, None), 0, bytemuck::cast_slice(&values))?;
-        gpu.mix(Mix::Scatter, [routed.output, RESIDUAL], batch, first as u32)?;
+        gpu.mix(Mix::Scatter, [routed.output, routed.sum], batch, first as u32)?;
     }
     gpu.backend.monitor().trace.count(|counts| counts.hand_overs += 2);
     Ok(())

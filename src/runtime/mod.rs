@@ -1,14 +1,18 @@
 //! The forward loop: runs a program over a pass's rows, on any back end.
 
+mod attention;
 mod batch;
 mod core;
 mod directory;
+mod executor;
 mod executors;
 mod forward;
+mod inputs;
 mod mixture;
 mod ops;
 mod outputs;
 mod pressure;
+mod recurrence;
 mod reservation;
 mod routing;
 mod run;

@@ -1,7 +1,7 @@
 //! Reads all that a pass's runs asked for, with one wait.
 
 use super::{
-    ops::Executor,
+    executor::Executor,
     run::{Detail, Output, Run},
 };
 use crate::{
@@ -82,7 +82,9 @@ impl Executor<'_> {
 
     /// The device normalizes only the rows that need logits.
     fn apply_final_norm(&self, outputs: &mut [Output], files: &mut FileReader) -> Result<()> {
-        let Some(&Op::Norm { weight, width, epsilon, .. }) = self.planner.program.head.ops.first() else {
+        let Some(&Op::Norm { weight: Some(weight), width, epsilon, .. }) =
+            self.planner.program.head.ops.first()
+        else {
             return Ok(());
         };
         if outputs.iter().all(|output| output.hidden.is_empty()) {

@@ -4,14 +4,18 @@
 //! and groups the rows by expert. Either way a row adds its experts in the order of their numbers,
 //! so what is cached changes no sum.
 
-use super::{batch::Chunk, directory::Directory, ops::Executor};
+use super::{
+    batch::Chunk,
+    directory::Directory,
+    executor::{Executor, StageCache},
+};
 use crate::{
     backend::{
         Kernel, Read,
         kernel::{Choice, Mix, MixRows, Product, Route, RoutedProduct, Words},
     },
     error::{Error, Result},
-    program::{ActivationId, Combine, RESIDUAL, Routed},
+    program::{ActivationId, Op, Routed},
     weights::ExpertCache,
 };
 
@@ -24,27 +28,21 @@ pub struct Visit {
     pub weight: f32,
 }
 
-/// The input, the output and how they meet, for each of an expert's matrices.
-fn steps(routed: &Routed, input: ActivationId) -> [(ActivationId, ActivationId, Combine); Routed::MATRICES] {
-    [
-        (input, routed.inner, Combine::Replace),
-        (input, routed.inner, Combine::Gate),
-        (routed.inner, routed.output, Combine::Replace),
-    ]
-}
-
 impl Executor<'_> {
     /// Gives the count of rows.
     pub fn choose_experts(&mut self, routed: &Routed, chunks: &[Chunk]) -> Result<u32> {
         let mut rows = 0;
         for chunk in chunks {
             self.backend.run(Kernel::Route(Route {
-                scores: self.scratch.activation(routed.scores, chunk.index),
-                choices: Words { buffer: &self.scratch.routes, at: 2 * rows * routed.chosen },
+                scores: self.scratch.activation(routed.router.scores, chunk.index),
+                choices: Words { buffer: &self.scratch.routes, at: 2 * rows * routed.router.chosen },
                 rows: chunk.rows,
-                experts: routed.count,
-                chosen: routed.chosen,
-                renormalize: routed.renormalize,
+                experts: routed.router.count,
+                chosen: routed.router.chosen,
+                gating: routed.router.gating,
+                vectors: self.vectors,
+                choice_bias_at: routed.router.choice_bias.map(|bias| self.vector(bias).at),
+                factors_at: routed.router.factors.map(|factors| self.vector(factors).at),
             }))?;
             rows += chunk.rows;
         }
@@ -59,7 +57,7 @@ impl Executor<'_> {
         routed: &Routed,
         rows: u32,
     ) -> Result<bool> {
-        if routed.chosen > self.plan.capacity.chunk_rows {
+        if routed.router.chosen > self.plan.capacity.chunk_rows {
             return Ok(false);
         }
         directory.load(
@@ -70,40 +68,45 @@ impl Executor<'_> {
             routed,
         )?;
         let Some(parts) = directory.layer(routed) else { return Ok(false) };
-        let buffer = |activation| self.scratch.activation(activation, Some(0));
+        let scratch = self.scratch;
+        let buffer = |activation| scratch.activation(activation, Some(0));
         // The experts' scratch has a chunk's rows.
-        let step = self.plan.capacity.chunk_rows / routed.chosen;
+        let step = self.plan.capacity.chunk_rows / routed.router.chosen;
         for first in (0..rows).step_by(step as usize) {
             let count = step.min(rows - first);
-            let choices = Words { buffer: &self.scratch.routes, at: 2 * first * routed.chosen };
-            for (matrices, (input, output, combine)) in parts.iter().zip(steps(routed, routed.input)) {
+            let choices = Words { buffer: &scratch.routes, at: 2 * first * routed.router.chosen };
+            for op in &routed.ops {
+                let &Op::Linear { input, output, matrix, bias, combine, .. } = op else {
+                    self.run_on_routes(op, count * routed.router.chosen)?;
+                    continue;
+                };
                 let is_by_row = input == routed.input;
                 self.backend.run(Kernel::RoutedProduct(RoutedProduct {
-                    matrices,
+                    matrices: &parts[matrix.0],
+                    bias: bias.map(|bias| self.vector(bias)),
                     directory: &directory.buffer,
                     choices,
-                    routes: count * routed.chosen,
+                    routes: count * routed.router.chosen,
                     input: buffer(input),
                     first_input: if is_by_row { first } else { 0 },
-                    routes_per_input: if is_by_row { routed.chosen } else { 1 },
+                    routes_per_input: if is_by_row { routed.router.chosen } else { 1 },
                     output: buffer(output),
                     combine,
                 }))?;
             }
             self.backend.run(Kernel::MixRows(MixRows {
-                mix: Mix::Sum { chosen: routed.chosen },
+                mix: Mix::Sum { chosen: routed.router.chosen },
                 table: choices,
                 input: buffer(routed.output),
-                output: buffer(RESIDUAL),
+                output: buffer(routed.sum),
                 first,
                 rows: count,
-                width: self.planner.program.width(RESIDUAL),
+                width: self.planner.program.width(routed.sum),
             }))?;
         }
-        let tiles =
-            routed.matrices(0).into_iter().flat_map(|matrix| self.plan.experts.buckets.tiles_of(matrix));
-        let bytes =
-            u64::from(rows * routed.chosen) * tiles.map(|tile| tile.layout.stored_bytes()).sum::<u64>();
+        let tiles = routed.matrices(0).flat_map(|matrix| self.plan.experts.buckets.tiles_of(matrix));
+        let bytes = u64::from(rows * routed.router.chosen)
+            * tiles.map(|tile| tile.layout.stored_bytes()).sum::<u64>();
         self.backend.monitor().trace.count(|counts| {
             counts.expert_bytes += bytes;
             counts.expert_vram_bytes += bytes;
@@ -111,10 +114,15 @@ impl Executor<'_> {
         Ok(true)
     }
 
+    /// One of an expert's operations that is no product.
+    fn run_on_routes(&mut self, op: &Op, routes: u32) -> Result<()> {
+        self.run(op, &Chunk { rows: routes, ..Chunk::default() }, &StageCache::default())
+    }
+
     /// Sorted by expert, then by row. The same wait fills `inputs` with the rows' own.
     pub fn read_visits(&mut self, routed: &Routed, rows: u32, inputs: &mut [f32]) -> Result<Vec<Visit>> {
         let chunk_rows = self.plan.capacity.chunk_rows;
-        let mut choices = vec![Choice::default(); (rows * routed.chosen) as usize];
+        let mut choices = vec![Choice::default(); (rows * routed.router.chosen) as usize];
         let chunks = inputs.chunks_mut((chunk_rows * self.planner.program.width(routed.input)) as usize);
         let reads = chunks
             .enumerate()
@@ -124,13 +132,13 @@ impl Executor<'_> {
             0,
             &mut choices,
         )])))?;
-        if !choices.iter().all(|choice| choice.weight.is_finite() && choice.expert < routed.count) {
+        if !choices.iter().all(|choice| choice.weight.is_finite() && choice.expert < routed.router.count) {
             return Err(Error::NonFiniteLogits);
         }
         let visit = |(choice, route): (&Choice, u32)| Visit {
             expert: choice.expert as usize,
-            chunk: (route / routed.chosen / chunk_rows) as usize,
-            row: route / routed.chosen % chunk_rows,
+            chunk: (route / routed.router.chosen / chunk_rows) as usize,
+            row: route / routed.router.chosen % chunk_rows,
             weight: choice.weight,
         };
         let mut visits = Vec::from_iter(choices.iter().zip(0..).map(visit));
@@ -141,7 +149,7 @@ impl Executor<'_> {
     pub fn expert_buckets(&self, routed: &Routed, visits: &[Visit]) -> Vec<usize> {
         let experts =
             visits.chunk_by(|a, b| a.expert == b.expert).map(|visits| routed.matrices(visits[0].expert));
-        experts.flat_map(|matrices| self.plan.experts.buckets.spanning(matrices.into_iter())).collect()
+        experts.flat_map(|matrices| self.plan.experts.buckets.spanning(matrices)).collect()
     }
 
     /// `batch` starts at the `first` visit in the table.
@@ -219,14 +227,12 @@ impl<'a> Visits<'a> {
         self.left = &self.left[visits.len()..];
         let Executor { plan, scratch, planner, .. } = *executor;
         let Self { routed, is_sparse, .. } = *self;
-        let matrices = routed.matrices(visits[0].expert);
+        let expert = visits[0].expert;
+        let matrices = routed.matrices(expert);
         let chunk_rows = plan.capacity.chunk_rows as usize;
         let is_held = visits.len() > chunk_rows;
         if is_held {
-            executor
-                .streamers
-                .experts
-                .hold(executor.backend, plan.experts.buckets.spanning(matrices.into_iter()))?;
+            executor.streamers.experts.hold(executor.backend, plan.experts.buckets.spanning(matrices))?;
         }
         for batch in visits.chunks(chunk_rows) {
             let chunk = batch[0].chunk;
@@ -235,22 +241,30 @@ impl<'a> Visits<'a> {
             if !is_whole_chunk {
                 executor.mix(Mix::Gather, [routed.input, routed.gathered], batch, self.first)?;
             }
-            let input = if is_whole_chunk { routed.input } else { routed.gathered };
-            for (matrix, (input, output, combine)) in matrices.into_iter().zip(steps(routed, input)) {
+            for op in &routed.ops {
+                let &Op::Linear { input, output, matrix, bias, combine, .. } = op else {
+                    executor.run_on_routes(op, batch.len() as u32)?;
+                    continue;
+                };
+                let input = if input == routed.input && !is_whole_chunk { routed.gathered } else { input };
                 let [source, target] =
                     [input, output].map(|activation| scratch.activation(activation, Some(chunk)));
+                let width = planner.program.width(output);
+                let bias = bias
+                    .map(|bias| executor.vector(bias))
+                    .map(|all| Words { at: all.at + expert as u32 * width, ..all });
+                let matrix = routed.matrix(expert, matrix);
                 executor.streamers.experts.visit(executor.backend, matrix, is_held, |backend, tile| {
-                    let plain = Product::plain(
-                        tile,
-                        source,
-                        batch.len() as u32,
-                        target,
-                        planner.program.width(output),
-                    );
-                    backend.run(Kernel::Product(Product { combine, is_token_by_token: is_sparse, ..plain }))
+                    let plain = Product::plain(tile, source, batch.len() as u32, target, width);
+                    backend.run(Kernel::Product(Product {
+                        bias,
+                        combine,
+                        is_token_by_token: is_sparse,
+                        ..plain
+                    }))
                 })?;
             }
-            executor.mix(Mix::Scatter, [routed.output, RESIDUAL], batch, self.first)?;
+            executor.mix(Mix::Scatter, [routed.output, routed.sum], batch, self.first)?;
             self.first += batch.len() as u32;
         }
         Ok(true)

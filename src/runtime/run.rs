@@ -42,6 +42,8 @@ pub trait Multimodal {
 pub struct Run<'a> {
     pub sequence: SequenceId,
     pub tokens: &'a [u32],
+    /// The sequence's tokens before these, for a model that looks n-grams up.
+    pub earlier: &'a [u32],
     pub logits: Logits,
     pub detail: Detail<'a>,
     /// So many of the last rows give their final hidden states.
@@ -60,6 +62,7 @@ impl<'a> Run<'a> {
         Self {
             sequence,
             tokens,
+            earlier: &[],
             logits,
             detail: Detail::None,
             hidden_rows: 0,
@@ -67,6 +70,17 @@ impl<'a> Run<'a> {
             extra_input: &[],
             multimodal: None,
         }
+    }
+
+    /// A row's token, and then those before it, the latest first.
+    pub fn tokens_back_from(&self, row: usize) -> impl Iterator<Item = u32> {
+        let parent = |&row: &usize| match self.parents {
+            Some(parents) => parents[row].map(|parent| parent as usize).filter(|&parent| parent < row),
+            None => row.checked_sub(1),
+        };
+        std::iter::successors(Some(row), parent)
+            .map(|row| self.tokens[row])
+            .chain(self.earlier.iter().rev().copied())
     }
 
     /// They are its last.

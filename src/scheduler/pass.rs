@@ -139,7 +139,15 @@ impl Scheduler {
         let window = self.runtime.kv.shape.shortest_window().unwrap_or(u32::MAX);
         let queries = Vec::from_iter(shares.decoding.iter().map(|&place| {
             let job = &self.running[place].job;
+            // Nor may one make its sequence a long one.
+            let short_room = self
+                .runtime
+                .kv
+                .shape
+                .most_short_tokens
+                .and_then(|most| most.checked_sub(job.tokens.len() as u32));
             let depth = window.min(job.answer.tokens_left().min(MAX_DRAFT_DEPTH) as u32) - 1;
+            let depth = depth.min(short_room.unwrap_or(u32::MAX));
             Query { id: job.id, history: &job.tokens, sampler: &job.answer.sampler, depth }
         }));
         shares.trees = match &mut self.speculation {
@@ -153,6 +161,9 @@ impl Scheduler {
             }
             None => queries.iter().map(|_| Tree::default()).collect(),
         };
+        if shares.nodes() > 0 && self.runtime.planner.program.needs_drafts_in_a_chain() {
+            shares.trees.iter_mut().for_each(|tree| *tree = tree.best_chain());
+        }
         Ok(shares)
     }
 
@@ -222,7 +233,7 @@ fn execute(
             }
         };
         let detail = if job.answer.needs_logits() { Detail::Whole } else { Detail::None };
-        Run { detail, multimodal: Some(&job.pictures), ..run }
+        Run { detail, earlier: &job.tokens[..*computed], multimodal: Some(&job.pictures), ..run }
     });
     forward.pass(&Vec::from_iter(runs), &mut |done| {
         for (place, rows) in shares.rows() {

@@ -38,6 +38,12 @@ impl Scheduler {
             emit(&mut running.job, listener);
             if running.job.is_finished() {
                 ended.push((running.job.id, Ok(self.retire(place, true))));
+            } else if self.runtime.kv.get(running.sequence).is_long
+                != self.runtime.kv.shape.is_long(running.job.tokens.len())
+            {
+                // As in transformers, LongRoPE now turns every token anew.
+                let job = self.retire(place, true);
+                self.waiting.push_front(job);
             } else {
                 place += 1;
             }

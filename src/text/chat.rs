@@ -9,7 +9,7 @@ use super::{
     history::{self, REPAIRS, calls_of, surround},
     message::{Message, Variables},
     reply::{History, ReplyFormat, ReplyStart},
-    template::{Template, is_blank},
+    template::{Template, is_blank, to_json},
 };
 use crate::{
     error::{Error, Result},
@@ -33,7 +33,7 @@ pub struct Chat {
     named_tokens: Variables,
     /// The roles whose content the template takes as a list of parts.
     roles_with_parts: Vec<&'static str>,
-    /// GLM-4's first template wants the tools in a message.
+    /// GLM-4's first template and Phi-4-mini's want the tools in a message.
     has_tools_in_message: bool,
 }
 
@@ -53,7 +53,8 @@ impl Chat {
             guard: Guard::new(vocabulary, source)?,
             named_tokens: named_tokens.clone(),
             roles_with_parts: Vec::new(),
-            has_tools_in_message: format.history == History::Metadata && source.contains("['tools']"),
+            has_tools_in_message: (format.history == History::Metadata || source.contains("<|/tool|>"))
+                && source.contains("['tools']"),
         };
         let roles = ["system", "user", "assistant", "tool"].into_iter();
         chat.roles_with_parts = roles.filter(|role| chat.takes_parts(role)).collect();
@@ -136,7 +137,11 @@ impl Chat {
         let mut turns = self.whole_form(given, &conversation)?;
         self.keep_empty_results(&mut turns, &conversation);
         if let Some(tools) = variables.get("tools").filter(|_| self.has_tools_in_message) {
-            turns.insert(0, json!({"role": "system", "content": "", "tools": tools}));
+            let has_own_turn = self.format.history == History::Metadata;
+            if has_own_turn || turns.first().is_none_or(|turn| turn["role"] != "system") {
+                turns.insert(0, json!({"role": "system", "content": ""}));
+            }
+            turns[0]["tools"] = if has_own_turn { tools.clone() } else { to_json(tools)?.into() };
         }
         conversation.insert("messages".into(), turns.into());
         let text = self.render(conversation.clone())?;
@@ -215,8 +220,11 @@ impl Chat {
             };
             if !calls_of(message).is_empty() {
                 let calls = message["tool_calls"].as_array_mut().into_iter().flatten();
-                for name in calls.filter_map(|call| call.pointer_mut("/function/name")) {
-                    *name = tracer().into();
+                for call in calls.filter(|call| call.pointer("/function/name").is_some()) {
+                    call["function"]["name"] = tracer().into();
+                    if self.format.history == History::NamedIds {
+                        call["id"] = call["function"]["name"].clone();
+                    }
                 }
             } else if message["content"] != "" || history::is_result(message) {
                 let tracer = tracer();

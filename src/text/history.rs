@@ -60,6 +60,8 @@ pub fn in_form(mut messages: Vec<Value>, history: History) -> Result<Vec<Value>>
             }
         }
         History::Metadata => return with_metadata(&messages),
+        History::NamedIds => name_ids(&mut messages),
+        History::OneText => messages.iter_mut().for_each(keep_one_text),
     }
     Ok(messages)
 }
@@ -69,6 +71,34 @@ fn shorten(id: &mut Value) {
     if text.len() != 9 || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         let hash = text.bytes().fold(1, |hash: u64, byte| mix(hash.wrapping_add(byte.into())));
         *id = format!("{:09x}", hash >> 28).into();
+    }
+}
+
+fn name_ids(messages: &mut [Value]) {
+    let mut renamed: Vec<(Value, Value)> = Vec::new();
+    for message in messages {
+        for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+            let Some(name) = call["function"]["name"].as_str() else { continue };
+            let id = Value::from(format!("functions.{name}:{}", renamed.len()));
+            renamed.push((std::mem::replace(&mut call["id"], id.clone()), id));
+        }
+        if let Some((_, id)) = renamed.iter().rfind(|(given, _)| message.get("tool_call_id") == Some(given)) {
+            message["tool_call_id"] = id.clone();
+        }
+    }
+}
+
+/// Such a template also takes an empty field for a full one.
+fn keep_one_text(message: &mut Value) {
+    if calls_of(message).is_empty() {
+        *message = without_calls(message);
+    } else if let Some(thinking) = message["thinking"].as_str().filter(|_| message["content"] != "") {
+        let thinking = format!("{thinking}\n\n");
+        surround(message, &thinking, "");
+        message["thinking"] = Value::Null;
+    }
+    if let Some(fields) = message.as_object_mut() {
+        fields.retain(|name, value| name != "thinking" || !value.is_null());
     }
 }
 

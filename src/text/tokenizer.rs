@@ -108,6 +108,7 @@ impl Tokenizer {
         let Ok(chat) = self.chat(false) else { return Vec::new() };
         let after = chat.text_after_answer().and_then(|text| self.encode_piece(text.trim_start()).ok());
         let first = after.and_then(|ids| self.vocabulary.id_to_token(*ids.first()?));
+        let first = first.filter(|token| !chat.format.layout_tokens.contains(&token.as_str()));
         let texts = first.as_deref().into_iter().chain(chat.format.end_tokens.iter().copied());
         texts.filter_map(|text| self.special_token(text)).collect()
     }

@@ -246,7 +246,7 @@ fn product_rates(
 }
 
 fn attention_rates(harness: &mut Harness) -> Result<AttentionRates> {
-    const SHAPE: AttentionShape = AttentionShape { heads: 16, kv_heads: 4, head_width: 128, window: None };
+    const SHAPE: AttentionShape = AttentionShape::new(16, 4, 128);
     // Of the keys and values that each row sees in each head.
     let mut values_a_second = |cached: u32, rows: u32| -> Result<f64> {
         let case = AttentionCase::new(SHAPE, &[(cached, rows)]).build(harness)?;

@@ -39,7 +39,7 @@ pub struct Vision {
 pub fn no_tower() -> Error {
     Error::Unsupported(
         "this model has no vision tower that Sluice can run, so it takes no image or video; use a Qwen3.5 or \
-         Qwen3.8 that has kept its tower, which for GGUF is an mmproj file beside the model"
+         Qwen3.8-27B that has kept its tower, which for GGUF is an mmproj file beside the model"
             .into(),
     )
 }

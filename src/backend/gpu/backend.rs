@@ -10,7 +10,7 @@ use super::{
     buffer::{Bind, Usage},
     commands::Commands,
     device::Gpu,
-    kernels::{attention, experts, method::Method, peak, product, recurrent, rowwise, tuning::Tuning},
+    kernels::{attention, experts, index, method::Method, peak, product, recurrent, rowwise, tuning::Tuning},
     staging,
     transfers::Transfers,
 };
@@ -192,6 +192,9 @@ impl Backend for GpuBackend {
             Kernel::RmsNorm(kernel) => rowwise::rms_norm(&mut self.commands, kernel),
             Kernel::LayerNorm(kernel) => rowwise::layer_norm(&mut self.commands, kernel),
             Kernel::Gelu(kernel) => rowwise::gelu(&mut self.commands, kernel),
+            Kernel::Map(kernel) => rowwise::map(&mut self.commands, kernel),
+            Kernel::Select(kernel) => index::select(&mut self.commands, kernel),
+            Kernel::Convolution(kernel) => recurrent::convolution(&mut self.commands, kernel),
             Kernel::Rotary(kernel) => rowwise::rotate(&mut self.commands, kernel),
             Kernel::Summarize(kernel) => rowwise::summarize(&mut self.commands, kernel),
             Kernel::CacheStore(kernel) => attention::store(&mut self.commands, kernel),

@@ -19,7 +19,9 @@ pub const SHADERS: &[(&str, &str)] = embed![
     "cache_store.wgsl",
     "causal_conv.wgsl",
     "common/activations.wgsl",
+    "common/cache.wgsl",
     "common/chains.wgsl",
+    "common/combine.wgsl",
     "common/product.wgsl",
     "common/reduce.wgsl",
     "common/rows.wgsl",
@@ -38,8 +40,11 @@ pub const SHADERS: &[(&str, &str)] = embed![
     "delta_rule.wgsl",
     "dequantize.wgsl",
     "gelu.wgsl",
+    "index_scores.wgsl",
+    "index_select.wgsl",
     "layer_norm.wgsl",
     "logit_summary.wgsl",
+    "map.wgsl",
     "matmul.wgsl",
     "matvec.wgsl",
     "mix_rows.wgsl",
@@ -83,6 +88,13 @@ pub struct Variant {
 impl Variant {
     pub fn new(shader: &'static str, parameters: &[(&'static str, u32)]) -> Self {
         Self { shader, parameters: parameters.to_vec(), baseline: &[] }
+    }
+
+    /// With one more of its template's switches on.
+    pub fn with(mut self, switch: &'static str) -> Self {
+        self.parameters.retain(|parameter| parameter.0 != switch);
+        self.parameters.push((switch, 1));
+        self
     }
 
     pub fn as_baseline(&self) -> Self {

@@ -3,7 +3,9 @@
 use serde_json::{Map, Value, json};
 
 use super::{
+    families,
     header::{Header, Vocabulary},
+    keys::Keys,
     names,
 };
 use crate::{checkpoint::config::Config, error::Result};
@@ -17,8 +19,16 @@ const ARCHITECTURES: &[(&str, &str, &str)] = &[
     ("qwen3moe", "", "qwen3_moe"),
     ("qwen35", "qwen3_5", ""),
     ("qwen35moe", "", "qwen3_5_moe"),
+    ("qwen3next", "", "qwen3_next"),
+    ("qwen4exp", "", "qwen4_exp_text"),
     ("chatglm", "glm", ""),
     ("glm4", "glm4", ""),
+    ("glm4moe", "", "glm4_moe"),
+    ("deepseek2", "", "deepseek_v3"),
+    ("gemma3", "gemma3_text", ""),
+    ("gemma4", "gemma4_text", "gemma4_text"),
+    ("gpt-oss", "", "gpt_oss"),
+    ("phi3", "phi3", ""),
 ];
 
 /// A size's key after the architecture's name, and its field.
@@ -46,7 +56,7 @@ const SAMPLING: [(&str, &str); 5] = [
 ];
 
 /// A file names only one or two of its end tokens, so the others are known by their spelling.
-const END_TOKENS: [&str; 7] = [
+const END_TOKENS: [&str; 11] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|eot_id|>",
@@ -54,6 +64,10 @@ const END_TOKENS: [&str; 7] = [
     "<|end_of_text|>",
     "<end_of_turn>",
     "<|end|>",
+    "<eos>",
+    "<turn|>",
+    "<|return|>",
+    "<|call|>",
 ];
 
 /// All that a model's small files would say.
@@ -93,40 +107,15 @@ fn generation_config(vocabulary: &Vocabulary) -> Result<Config> {
     for name in ["eos", "eot", "eom"] {
         ends.extend(metadata.get::<u32>(&format!("tokenizer.ggml.{name}_token_id"))?);
     }
+    // In Harmony it ends only a part of the answer.
+    if vocabulary.id_of("<|return|>").is_some() {
+        ends.retain(|&token| Some(token) != vocabulary.id_of("<|end|>"));
+    }
     fields.insert("eos_token_id".into(), ends.into());
     Ok(metadata.with_fields(fields))
 }
 
-/// The keys of one architecture.
-struct Keys<'a> {
-    metadata: &'a Config,
-    architecture: String,
-}
-
 impl Keys<'_> {
-    fn name(&self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
-    }
-
-    fn get<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.metadata.get(&self.name(key))
-    }
-
-    /// Converters write 0 for a size that a model does not have.
-    fn size(&self, key: &str) -> Result<Option<u32>> {
-        let name = self.name(key);
-        match self.metadata.fields.get(&name) {
-            Some(Value::Array(sizes)) => match &sizes[..] {
-                [first, rest @ ..] if rest.iter().all(|size| size == first) => {
-                    self.metadata.with_json(json!({&name: first})).size(&name).map(Some)
-                }
-                _ => Err(self.metadata.unsupported(format!("`{name}` differs from layer to layer"))),
-            },
-            Some(value) if value != 0 => self.metadata.size(&name).map(Some),
-            _ => Ok(None),
-        }
-    }
-
     fn model_type(&self) -> Result<&'static str> {
         let name = &self.architecture;
         if name == "clip" {
@@ -152,11 +141,16 @@ impl Keys<'_> {
         let metadata = self.metadata;
         metadata.only(&self.name("attention.causal"), &[true.into()])?;
         metadata.only(&self.name("pooling_type"), &[0.into()])?;
-        metadata.only(&self.name("expert_gating_func"), &[1.into()])?;
+        let has_sigmoids = ["deepseek2", "glm4moe"].contains(&self.architecture.as_str());
+        metadata.only(&self.name("expert_gating_func"), &[if has_sigmoids { 2 } else { 1 }.into()])?;
         metadata.only(&self.name("rope.scaling.type"), &["none", "linear", "yarn"].map(Into::into))?;
         metadata.only(&self.name("rope.scaling.yarn_ext_factor"), &[1.0.into()])?;
         // `yarn_attn_factor` is passed over, as in llama.cpp: the converter fills it from two unlike fields.
-        metadata.only(&self.name("rope.scaling.attn_factor"), &[1.0.into()])?;
+        if self.architecture != "phi3" {
+            metadata.only(&self.name("rope.scaling.attn_factor"), &[1.0.into()])?;
+        }
+        metadata.only(&self.name("attention.temperature_scale"), &[])?;
+        metadata.only(&self.name("attn_logit_softcapping"), &[])?;
         metadata.only(&self.name("attention.rope_pattern"), &[])?;
         metadata.only("prism.hadamard.version", &[])
     }
@@ -169,7 +163,7 @@ impl Keys<'_> {
         let sections: Option<Vec<u32>> = self.get("rope.dimension_sections")?;
         match &sections {
             Some(sections) if sections.len() == 3 => return Err(names::ollama_dialect(self.metadata)),
-            Some(_) if !self.architecture.starts_with("qwen35") => {
+            Some(_) if !["qwen35", "qwen35moe", "qwen4exp"].contains(&self.architecture.as_str()) => {
                 return Err(self.metadata.unsupported("its rotation has sections for pictures".into()));
             }
             _ => {}
@@ -227,6 +221,7 @@ pub(super) fn transformers_config(header: &Header) -> Result<Config> {
         "num_attention_heads": heads,
         "head_dim": head_width,
         "num_hidden_layers": layers,
+        "num_nextn_predict_layers": blocks - layers,
         "vocab_size": embedding.map_or(header.vocabulary.tokens.len() as u64, |embedding| embedding.shape[0]),
         "rms_norm_eps": epsilon,
         "rope_parameters": keys.rope(head_width)?,
@@ -243,5 +238,7 @@ pub(super) fn transformers_config(header: &Header) -> Result<Config> {
         let is_doubled = keys.architecture == "qwen" && *key == "feed_forward_length";
         fields[field] = keys.size(key)?.map(|size| if is_doubled { size / 2 } else { size }).into();
     }
-    Ok(metadata.with_json(fields))
+    let mut config = metadata.with_json(fields.clone());
+    config.fields.extend(metadata.with_json(families::own_fields(&keys, &header.tensors, &fields)?).fields);
+    Ok(config)
 }

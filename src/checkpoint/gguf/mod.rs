@@ -2,8 +2,11 @@
 
 mod companions;
 mod config;
+mod families;
 mod header;
+mod keys;
 mod model;
+mod name_tables;
 mod names;
 #[cfg(test)]
 mod tests;
@@ -13,4 +16,4 @@ pub use companions::Companions;
 pub use config::Description;
 pub use header::Vocabulary;
 pub use model::{describe, tensors, vocabulary};
-pub use names::ROPE_DIVISORS;
+pub use name_tables::{LONG_ROPE_DIVISORS, ROPE_DIVISORS};

@@ -6,7 +6,7 @@ use super::{
     names,
 };
 use crate::{
-    checkpoint::{hub::Repository, tensor::Tensor},
+    checkpoint::{config::Config, hub::Repository, tensor::Tensor},
     error::{Error, Result},
 };
 
@@ -65,8 +65,10 @@ pub fn describe(repository: &Repository, parts: &[String]) -> Result<Description
     Ok(description)
 }
 
-/// Under the names that transformers gives them.
-pub fn tensors(repository: &Repository, parts: &[String]) -> Result<Vec<Tensor>> {
+/// Under the names that transformers gives them, with their config.
+pub fn tensors(repository: &Repository, parts: &[String]) -> Result<(Config, Vec<Tensor>)> {
     let header = joined(repository, parts)?;
-    names::translate(&transformers_config(&header)?, &header.tensors)
+    let config = transformers_config(&header)?;
+    let tensors = names::translate(&config, &header.tensors)?;
+    Ok((config, tensors))
 }

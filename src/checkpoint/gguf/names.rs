@@ -1,54 +1,10 @@
 //! Gives a GGUF file's tensors transformers' names, and parts those that the converter stacked.
 
+use super::name_tables::{GEMMA_PARAMETERS, IN_AN_MTP_HEAD, OUTSIDE_LAYERS, PARAMETERS, modules_of};
 use crate::{
     checkpoint::{config::Config, tensor::Tensor},
     error::{Error, Result},
 };
-
-/// Each divides one rotary frequency. It is all that a file keeps of Llama 3's scaling.
-pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
-
-const OUTSIDE_LAYERS: [(&str, &str); 4] = [
-    ("token_embd.weight", "model.embed_tokens.weight"),
-    ("output_norm.weight", "model.norm.weight"),
-    ("output.weight", "lm_head.weight"),
-    (ROPE_DIVISORS, ROPE_DIVISORS),
-];
-
-const IN_A_LAYER: &[(&str, &str)] = &[
-    ("attn_norm", "input_layernorm"),
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_output", "self_attn.o_proj"),
-    ("attn_q_norm", "self_attn.q_norm"),
-    ("attn_k_norm", "self_attn.k_norm"),
-    ("ffn_norm", "post_attention_layernorm"),
-    ("post_attention_norm", "post_attention_layernorm"),
-    ("post_ffw_norm", "post_mlp_layernorm"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
-    ("ffn_gate_inp", "mlp.gate"),
-    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
-    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
-    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
-    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
-    ("attn_qkv", "linear_attn.in_proj_qkv"),
-    ("attn_gate", "linear_attn.in_proj_z"),
-    ("ssm_alpha", "linear_attn.in_proj_a"),
-    ("ssm_beta", "linear_attn.in_proj_b"),
-    ("ssm_conv1d", "linear_attn.conv1d"),
-    ("ssm_norm", "linear_attn.norm"),
-    ("ssm_out", "linear_attn.out_proj"),
-];
-
-const IN_AN_MTP_HEAD: [(&str, &str); 4] = [
-    ("nextn.eh_proj", "fc"),
-    ("nextn.enorm", "pre_fc_norm_embedding"),
-    ("nextn.hnorm", "pre_fc_norm_hidden"),
-    ("nextn.shared_head_norm", "norm"),
-];
 
 pub(super) fn look_up(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
     table.iter().find(|entry| entry.0 == name).map(|entry| entry.1)
@@ -87,8 +43,14 @@ impl Translation<'_> {
         if name.starts_with("v.") || name.starts_with("mtp.") || name.ends_with(".ssm_dt") {
             return Err(ollama_dialect(self.config));
         }
-        if let Some(own) = look_up(&OUTSIDE_LAYERS, name) {
-            self.keep(tensor, own.into());
+        if let Some(own) = look_up(OUTSIDE_LAYERS, name) {
+            let own = match self.config.get::<[u64; 1]>("ple_layer_ids").ok().flatten() {
+                Some([after]) if name.starts_with("per_layer") => {
+                    format!("model.layers.{}.ple.ple_embedding.ngram_embedding.weight", after - 1)
+                }
+                _ => own.into(),
+            };
+            self.keep(tensor, own);
             return Ok(());
         }
         let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
@@ -114,29 +76,42 @@ impl Translation<'_> {
     }
 
     fn add_to_layer(&mut self, tensor: &Tensor, index: u32, rest: &str) -> Result<()> {
-        let is_hybrid = self.model_type.starts_with("qwen3_5");
-        let layer = match index.checked_sub(self.layers).filter(|_| is_hybrid) {
-            Some(index) => format!("mtp.layers.{index}"),
-            None => format!("model.layers.{index}"),
+        let runs_mtp_head = self.model_type.starts_with("qwen3_5") || self.model_type == "qwen3_next";
+        let mtp_layers = self.config.get("num_nextn_predict_layers")?.unwrap_or(0);
+        let layer = match index.checked_sub(self.layers) {
+            Some(index) if runs_mtp_head => format!("mtp.layers.{index}"),
+            Some(index) if index < mtp_layers => return Ok(()),
+            _ => format!("model.layers.{index}"),
         };
+        let of_gemma = look_up(GEMMA_PARAMETERS, rest).filter(|_| self.model_type == "gemma4_text");
+        if let Some(own) = look_up(PARAMETERS, rest).or(of_gemma) {
+            self.keep(tensor, format!("{layer}.{own}"));
+            return Ok(());
+        }
         let (module, kind) = rest.rsplit_once('.').unwrap_or((rest, ""));
         let named = |module: &str| format!("{layer}.{module}.{kind}");
-        let is_recurrent = || self.stored.iter().any(|other| other.name == format!("blk.{index}.ssm_a"));
+        let has =
+            |sibling: &str| self.stored.iter().any(|other| other.name == format!("blk.{index}.{sibling}"));
         match (module, kind) {
             // The model's own serve as well, since every draft is verified.
             ("nextn.embed_tokens" | "nextn.shared_head_head", _) => {}
-            ("ssm_a", "") => self.keep(tensor, format!("{layer}.linear_attn.A_log")),
-            ("ssm_dt", "bias") => self.keep(tensor, format!("{layer}.linear_attn.dt_bias")),
             (_, kind) if kind != "weight" && kind != "bias" => {
                 return Err(unknown_tensor(self.config, &tensor.name));
             }
-            ("post_attention_norm", _) if self.model_type == "glm4" => {
-                self.keep(tensor, named("post_self_attn_layernorm"))
+            // Some files of latent attention hold both its parts and the whole.
+            ("attn_kv_b", _) if has("attn_k_b.weight") => {}
+            ("hc_attn_down_inject" | "hc_ffn_down_inject", _) => {
+                let block = if module.starts_with("hc_attn") { "attn" } else { "mlp" };
+                let parts = [
+                    ("input_mix_weight_down", self.size("hc_lowrank")?),
+                    ("block_inject_weight", self.size("hc_count")?),
+                ];
+                self.part(
+                    tensor,
+                    parts.map(|(name, rows)| (named(&format!("{block}_hyper_connection.{name}")), rows)),
+                )?
             }
-            ("ffn_up", _) if self.model_type.starts_with("glm") => {
-                self.keep(tensor, named("mlp.gate_up_proj"))
-            }
-            ("attn_qkv", _) if !is_recurrent() => {
+            ("attn_qkv", _) if self.model_type != "phi3" && !has("ssm_a") => {
                 let heads = self.config.size("num_attention_heads")?;
                 let keys =
                     u64::from(self.config.size_or("num_key_value_heads", heads)?) * self.size("head_dim")?;
@@ -161,8 +136,10 @@ impl Translation<'_> {
             ("ffn_down_exps", "weight") => self.unstack(tensor, &layer, &[2])?,
             ("ffn_gate_up_exps", "weight") => self.unstack(tensor, &layer, &[0, 1])?,
             _ => {
-                let in_head = look_up(&IN_AN_MTP_HEAD, module).map(|own| format!("mtp.{own}.{kind}"));
-                let name = look_up(IN_A_LAYER, module).map(named).or(in_head).or_else(|| {
+                let in_head = look_up(IN_AN_MTP_HEAD, module).map(|own| format!("mtp.{own}.{kind}"));
+                let in_layer =
+                    modules_of(&self.model_type).into_iter().find_map(|table| look_up(table, module));
+                let name = in_layer.map(named).or(in_head).or_else(|| {
                     // The first Mixtral files have a tensor for each expert.
                     let (matrix, expert) = module.split_once('.')?;
                     let matrix =
@@ -182,7 +159,8 @@ impl Translation<'_> {
         } else {
             ["gate_proj", "up_proj", "down_proj"]
         };
-        format!("{layer}.mlp.experts.{expert}.{}.weight", names[matrix])
+        let module = if self.model_type == "gemma4_text" { "experts" } else { "mlp.experts" };
+        format!("{layer}.{module}.{expert}.{}.weight", names[matrix])
     }
 
     fn unstack(&mut self, tensor: &Tensor, layer: &str, matrices: &[usize]) -> Result<()> {

@@ -15,6 +15,8 @@ use crate::{
 
 pub const CONFIG: &str = "config.json";
 pub const SINGLE_SHARD: &str = "model.safetensors";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// The folder of a model's other chat templates, such as `tool_use.jinja`.
 pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
 const INDEX: &str = "model.safetensors.index.json";
@@ -90,11 +92,14 @@ pub fn is_named_template(name: &str) -> bool {
 /// snapshot which has it has the others.
 pub fn small_files(names: &[String]) -> Vec<&str> {
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
-    let vocabulary: &[&str] =
-        if has("tokenizer.json") { &["tokenizer.json"] } else { &["tokenizer.model", "qwen.tiktoken"] };
+    let vocabulary: &[&str] = if has("tokenizer.json") {
+        &["tokenizer.json"]
+    } else {
+        &["tokenizer.model", "qwen.tiktoken", "tiktoken.model"]
+    };
     let tokenizer =
         ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"];
-    let model = ["generation_config.json", INDEX, CONFIG];
+    let model = ["generation_config.json", ADAPTER_CONFIG, INDEX, CONFIG];
     let pictures = ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
     let templates: Vec<_> = names.iter().map(String::as_str).filter(|name| is_named_template(name)).collect();
     [vocabulary, &tokenizer, &templates, &pictures, &model]
@@ -113,10 +118,13 @@ pub fn unusable(names: &[String]) -> Option<String> {
             return None;
         }
         format!("there is no {CONFIG} beside the weights; download it with them")
-    } else if has("adapter_config.json") {
-        "this is a PEFT (LoRA) adapter, not a whole model; merge it into its base model with PEFT's \
-         `merge_and_unload`, save that, and run it"
-            .into()
+    } else if has(ADAPTER_CONFIG) {
+        if has(ADAPTER_WEIGHTS) {
+            return None;
+        }
+        format!(
+            "this is a PEFT adapter with no {ADAPTER_WEIGHTS}; save it again with `safe_serialization=True`"
+        )
     } else if has_kind(&[".safetensors"]) {
         format!(
             "there is neither {SINGLE_SHARD} nor {INDEX} to say which files are the weights; download the index"

@@ -22,6 +22,7 @@ mod mock_proxy;
 mod tests;
 
 pub use cache::create_parent;
+pub use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 pub use files::{Index, NAMED_TEMPLATES, is_named_template, names_in, shard_names, shards_with};
 pub use options::HubOptions;
 pub use quantizations::is_gguf;

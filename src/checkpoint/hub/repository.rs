@@ -25,6 +25,11 @@ use crate::{
 /// The safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
+pub struct Holdings {
+    pub adapter: bool,
+    pub model: bool,
+}
+
 /// A model's files: a folder, or one commit of a hub repository.
 pub struct Repository {
     pub(super) folder: PathBuf,
@@ -147,6 +152,16 @@ impl Repository {
         Ok(Self { folder, remote: Some(remote), gguf })
     }
 
+    /// An adapter may lie beside the model that it was merged into.
+    pub fn holds(&self) -> Result<Holdings> {
+        let has = |name: &str| match self.remote.as_ref().and_then(|remote| remote.file_names.as_ref()) {
+            Some(names) => names.iter().any(|own| own == name),
+            None => self.folder.join(name).is_file(),
+        };
+        let adapter = self.gguf.is_none() && has(files::ADAPTER_CONFIG);
+        Ok(Holdings { adapter, model: !adapter || has(files::SINGLE_SHARD) || self.index()?.is_some() })
+    }
+
     /// If the model is in that format.
     pub fn gguf(&self) -> Option<&GgufFiles> {
         self.gguf.as_ref()
@@ -206,7 +221,7 @@ impl Repository {
         }
         // These first, since the index is among them.
         downloader.repair(commit, &files::small_files(file_names))?;
-        downloader.repair(commit, &shards_with(self.index()?.as_ref(), ""))
+        downloader.repair(commit, &self.weight_files("")?)
     }
 
     /// Fetches the files that the index names, or else model.safetensors. A folder needs nothing.
@@ -218,10 +233,15 @@ impl Repository {
     pub fn download_tensors(&self, prefix: &str) -> Result<()> {
         match &self.gguf {
             Some(files) => self.download_files(&files.parts),
-            None if self.remote.is_some() => {
-                self.download_files(&shards_with(self.index()?.as_ref(), prefix))
-            }
+            None if self.remote.is_some() => self.download_files(&self.weight_files(prefix)?),
             None => Ok(()),
+        }
+    }
+
+    fn weight_files(&self, prefix: &str) -> Result<Vec<String>> {
+        match self.holds()?.model {
+            true => Ok(shards_with(self.index()?.as_ref(), prefix)),
+            false => Ok(vec![files::ADAPTER_WEIGHTS.into()]),
         }
     }
 

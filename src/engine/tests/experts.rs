@@ -1,15 +1,14 @@
 //! What is uploaded for a mixture of experts.
 
 use super::*;
-use crate::{plan::Tier, program::Routed, size::KIB};
+use crate::{plan::Tier, size::KIB};
 
 /// The bytes of the dense weights, of one expert, and the experts that a token uses.
 fn sizes(engine: &Engine) -> (u64, u64, u64) {
     let plan = engine.runtime().plan().unwrap();
     let program = &engine.runtime().planner.program;
-    let all = engine.runtime().planner.weights.experts[..Routed::MATRICES].iter();
-    let chosen =
-        program.stages.iter().filter_map(|stage| stage.routed).map(|routed| u64::from(routed.chosen));
+    let all = engine.runtime().planner.weights.experts[..3].iter();
+    let chosen = program.mixtures().map(|routed| u64::from(routed.router.chosen));
     (
         plan.dense.bytes_in(Tier::Disk),
         all.map(|matrix| matrix.tile(0..matrix.rows).stored_bytes()).sum(),

@@ -31,14 +31,14 @@ fn logits_of_a_mixture(device: &Arc<dyn Device>, varied: bool) -> Vec<f32> {
     narrow.frequencies.truncate(narrow.frequencies.len() / 2);
     program.ropes.push(narrow);
     for stage in program.stages.iter_mut().filter(|stage| varied && stage.layer == 1) {
-        stage.routed.iter_mut().for_each(|routed| routed.chosen = 1);
+        stage.routed.iter_mut().for_each(|routed| routed.router.chosen = 1);
         for op in &mut stage.ops {
             match op {
                 Op::Rotate { head_width, rope, .. } => {
                     *head_width *= 2;
                     *rope = RopeId(1);
                 }
-                Op::Attention { shape, .. } => {
+                Op::Store { shape, .. } | Op::Attend { shape, .. } => {
                     shape.heads /= 2;
                     shape.kv_heads /= 2;
                     shape.head_width *= 2;

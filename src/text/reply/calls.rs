@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{
+    braced,
     cursor::{Cursor, Miss, Parsed},
     format::Syntax,
     schema::typed,
@@ -13,6 +14,7 @@ const CLOSING: &str = "</tool_call>";
 const FUNCTION: &str = "<function=";
 const PYTHON_TAG: &str = "<|python_tag|>";
 const BRACKETS: &str = "[TOOL_CALLS]";
+const BRACED: &str = "<|tool_call>";
 const NEXT_TURN: &str = "<|assistant|>";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,7 +34,7 @@ impl ToolCall {
         }
     }
 
-    fn new(name: &str, arguments: Value) -> Parsed<Self> {
+    pub(super) fn new(name: &str, arguments: Value) -> Parsed<Self> {
         let Value::Object(arguments) = arguments else { return Err(Miss::Mismatch) };
         Ok(Self { name: name.to_owned(), arguments })
     }
@@ -85,6 +87,8 @@ impl Syntax {
             Self::Function => vec![anywhere(FUNCTION)],
             Self::Bare => vec![("{".into(), Place::AnswerStart), anywhere(PYTHON_TAG)],
             Self::Bracketed => vec![anywhere(BRACKETS)],
+            Self::Braced => vec![anywhere(BRACED)],
+            Self::Listed([opening, _]) | Self::Sectioned(&[opening, ..]) => vec![anywhere(opening)],
             Self::NamedLine => {
                 let names = tools.functions().filter_map(|function| function["name"].as_str());
                 let names = names.filter(|name| !name.is_empty());
@@ -95,6 +99,7 @@ impl Syntax {
 
     pub(super) fn read(self, text: &mut Cursor, tools: &Tools) -> Parsed<Found> {
         let irregular = |call| Found { calls: vec![call], is_regular: false };
+        let regular = |calls| Found { calls, is_regular: true };
         match self {
             Self::Tagged => tagged(text, tools),
             Self::Function => {
@@ -103,7 +108,18 @@ impl Syntax {
                 Ok(irregular(call))
             }
             Self::Bare => bare(text).map(irregular),
-            Self::Bracketed => Ok(Found { calls: bracketed(text)?, is_regular: true }),
+            Self::Bracketed => bracketed(text).map(regular),
+            Self::Braced => {
+                text.expect(BRACED)?;
+                text.expect("call:")?;
+                let call = ToolCall::new(text.name()?, braced::read(text)?)?;
+                Ok(Found { calls: vec![call], is_regular: text.accept("<tool_call|>")? })
+            }
+            Self::Listed([opening, closing]) => {
+                text.expect(opening)?;
+                Ok(Found { calls: listed(text)?, is_regular: text.accept(closing)? })
+            }
+            Self::Sectioned(tags) => sectioned(text, tags).map(regular),
             Self::NamedLine => {
                 text.accept(NEXT_TURN)?;
                 let name = text.name()?;
@@ -207,14 +223,7 @@ fn bare(text: &mut Cursor) -> Parsed<ToolCall> {
 fn bracketed(text: &mut Cursor) -> Parsed<Vec<ToolCall>> {
     text.expect(BRACKETS)?;
     if text.sees("[")? {
-        let list = text.json()?;
-        return list
-            .as_array()
-            .filter(|calls| !calls.is_empty())
-            .ok_or(Miss::Mismatch)?
-            .iter()
-            .map(ToolCall::from_json)
-            .collect();
+        return listed(text);
     }
     let name = text.name()?;
     if text.accept("[CALL_ID]")? {
@@ -222,4 +231,37 @@ fn bracketed(text: &mut Cursor) -> Parsed<Vec<ToolCall>> {
     }
     text.accept("[ARGS]")?;
     Ok(vec![ToolCall::new(name, text.json()?)?])
+}
+
+fn listed(text: &mut Cursor) -> Parsed<Vec<ToolCall>> {
+    let list = text.json()?;
+    let calls = list.as_array().filter(|calls| !calls.is_empty()).ok_or(Miss::Mismatch)?;
+    calls.iter().map(ToolCall::from_json).collect()
+}
+
+/// Kimi heads a call with `functions.NAME:NUMBER`, and DeepSeek-V3.1 with its name.
+fn sectioned(text: &mut Cursor, tags: &[&str; 5]) -> Parsed<Vec<ToolCall>> {
+    let [opening, call_opening, separator, call_closing, closing] = *tags;
+    text.expect(opening)?;
+    let mut calls = Vec::new();
+    while text.accept(call_opening)? {
+        let head = text.name()?;
+        text.expect(separator)?;
+        let mut name = head.strip_prefix("functions.").unwrap_or(head);
+        if let Some((unnumbered, number)) = name.rsplit_once(':')
+            && number.parse::<u32>().is_ok()
+        {
+            name = unnumbered;
+        }
+        // DeepSeek-V3 and R1 name the tool here, and fence its arguments.
+        if !text.sees("{")? {
+            name = text.name()?;
+            text.expect("```json")?;
+        }
+        calls.push(ToolCall::new(name, text.json()?)?);
+        text.accept("```")?;
+        text.accept(call_closing)?;
+    }
+    text.accept(closing)?;
+    if calls.is_empty() { Err(Miss::Mismatch) } else { Ok(calls) }
 }

@@ -71,6 +71,13 @@ impl<'a> Cursor<'a> {
         Ok(text)
     }
 
+    /// The text before the first of `ends`.
+    pub fn before(&mut self, ends: &[char]) -> Parsed<&'a str> {
+        let text;
+        (text, self.rest) = self.rest.split_at(self.rest.find(ends).ok_or(self.ran_out())?);
+        Ok(text)
+    }
+
     /// Unquoted text may hold its own closing tag, so only one that `is_followed` rightly counts. If
     /// that was forgotten, the text ends at a tag that clearly `is_beyond` it.
     pub fn unquoted(

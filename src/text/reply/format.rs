@@ -1,5 +1,7 @@
 //! Each family's reply format, as data. A new family is one more constant, and a line in `of`.
 
+use super::{braced, harmony};
+
 /// How calls are written.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Syntax {
@@ -13,6 +15,12 @@ pub enum Syntax {
     Bracketed,
     /// A line that is the tool's name, then a JSON object.
     NamedLine,
+    /// `<|tool_call>call:NAME{key:<|"|>text<|"|>}<tool_call|>`.
+    Braced,
+    /// A JSON list between these two.
+    Listed([&'static str; 2]),
+    /// What opens the calls, opens a call, parts its name from its JSON, closes it, and closes them.
+    Sectioned(&'static [&'static str; 5]),
 }
 
 /// How earlier calls and their results go back in.
@@ -24,12 +32,20 @@ pub enum History {
     ShortIds,
     /// Each call as a turn with the tool's name as its `metadata`, and results in the role `observation`.
     Metadata,
+    /// Each call's id is `functions.NAME:NUMBER`, and nothing else names the tool.
+    NamedIds,
+    /// A turn with a call has thinking or content, but not both.
+    OneText,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct ReplyFormat {
     /// The tags that open and close it.
     pub thinking: [&'static str; 2],
+    /// Other tokens that part an answer, which a tokenizer may mark as special.
+    pub layout_tokens: &'static [&'static str],
+    /// Harmony's say what each part is, in place of `thinking` and `calls`.
+    pub has_headers: bool,
     pub calls: &'static [Syntax],
     /// The parts of calls that a tokenizer may mark as special.
     pub call_tokens: &'static [&'static str],
@@ -41,6 +57,8 @@ pub struct ReplyFormat {
 /// Qwen, Llama 3, GLM-4.5, and most fine-tunes.
 const COMMON: ReplyFormat = ReplyFormat {
     thinking: ["<think>", "</think>"],
+    layout_tokens: &[],
+    has_headers: false,
     calls: &[Syntax::Tagged, Syntax::Function, Syntax::Bare],
     call_tokens: &[
         "<tool_call>",
@@ -73,11 +91,70 @@ const GLM: ReplyFormat = ReplyFormat {
     ..COMMON
 };
 
+const HARMONY: ReplyFormat = ReplyFormat {
+    thinking: ["<|channel|>analysis<|message|>", harmony::END],
+    layout_tokens: harmony::TOKENS,
+    has_headers: true,
+    calls: &[],
+    call_tokens: &[],
+    end_tokens: &["<|return|>", "<|call|>"],
+    history: History::OneText,
+};
+
+const GEMMA: ReplyFormat = ReplyFormat {
+    thinking: ["<|channel>thought", "<channel|>"],
+    layout_tokens: &["<|channel>"],
+    calls: &[Syntax::Braced],
+    call_tokens: &["<|tool_call>", "<tool_call|>", braced::QUOTE],
+    end_tokens: &["<|tool_response>"],
+    ..COMMON
+};
+
+const KIMI_TAGS: &[&str; 5] = &[
+    "<|tool_calls_section_begin|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_calls_section_end|>",
+];
+const KIMI: ReplyFormat = ReplyFormat {
+    calls: &[Syntax::Sectioned(KIMI_TAGS)],
+    call_tokens: KIMI_TAGS,
+    history: History::NamedIds,
+    ..COMMON
+};
+
+const DEEPSEEK_TAGS: &[&str; 5] = &[
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁calls▁end｜>",
+];
+const DEEPSEEK: ReplyFormat = ReplyFormat {
+    calls: &[Syntax::Sectioned(DEEPSEEK_TAGS), Syntax::Tagged, Syntax::Bare],
+    call_tokens: DEEPSEEK_TAGS,
+    ..COMMON
+};
+
+const PHI_TAGS: [&str; 2] = ["<|tool_call|>", "<|/tool_call|>"];
+/// Phi-4-mini. Its template cannot write calls, so it may copy the tagged form that earlier ones get.
+const PHI: ReplyFormat = ReplyFormat {
+    calls: &[Syntax::Listed(PHI_TAGS), Syntax::Tagged, Syntax::Bare],
+    call_tokens: &PHI_TAGS,
+    ..COMMON
+};
+
 impl ReplyFormat {
     pub fn of(template_source: &str) -> Self {
         let has = |text| template_source.contains(text);
         match () {
             () if has("<tool_call>") => COMMON,
+            () if has("<|channel|>") && has("<|return|>") => HARMONY,
+            () if has("<|tool_call>") => GEMMA,
+            () if has(KIMI_TAGS[0]) => KIMI,
+            () if has(DEEPSEEK_TAGS[0]) => DEEPSEEK,
+            () if has("<|/tool|>") => PHI,
             () if has("[THINK]") => MAGISTRAL,
             () if has("[TOOL_CALLS]") || has("[AVAILABLE_TOOLS]") => MISTRAL,
             () if has("[gMASK]") || has("<|observation|>") => GLM,

@@ -1,8 +1,10 @@
 //! What a chat answer consists of: thinking, content and tool calls, in each family's form.
 
+mod braced;
 mod calls;
 mod cursor;
 mod format;
+mod harmony;
 mod piece;
 mod reader;
 mod schema;

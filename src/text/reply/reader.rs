@@ -6,6 +6,7 @@ use super::{
     calls::{Place, ToolCall, Tools},
     cursor::{Cursor, Ending, Miss, Parsed},
     format::{ReplyFormat, Syntax},
+    harmony::{self, Header},
     piece::Piece,
 };
 
@@ -113,7 +114,8 @@ impl ReplyReader {
             let text = if self.section == Section::Thinking { Piece::Thinking } else { Piece::Content };
             let could_be_layout = match found {
                 Err(Miss::Mismatch) => {
-                    ending == Ending::More && (self.section != Section::Content || !self.openings.is_empty())
+                    let has_marks = self.format.has_headers || !self.openings.is_empty();
+                    ending == Ending::More && (self.section != Section::Content || has_marks)
                 }
                 _ => true,
             };
@@ -121,7 +123,7 @@ impl ReplyReader {
             self.pass_text(text_end, text, &mut pieces);
             let Ok((mark, bytes)) = found else { return pieces };
             match mark {
-                Mark::Calls(calls) if self.section == Section::Thinking => {
+                Mark::Calls(calls) if self.section == Section::Thinking && !self.format.has_headers => {
                     self.pass_draft(calls, start - text_end + bytes, &mut pieces);
                 }
                 mark => {
@@ -192,6 +194,14 @@ impl ReplyReader {
     }
 
     fn mark_at(&self, text: &mut Cursor, place: Place) -> Parsed<Mark> {
+        if self.format.has_headers {
+            let is_first = self.section == Section::Start && place == Place::AnswerStart;
+            return Ok(match harmony::read(text, is_first, !self.tools.0.is_empty())? {
+                Header::Thinking => Mark::Opens(Section::Thinking),
+                Header::Content => Mark::Opens(Section::Content),
+                Header::Call(call) => Mark::Calls(vec![call]),
+            });
+        }
         let [opening, closing] = self.format.thinking;
         let is_thinking = self.section == Section::Thinking;
         if self.section == Section::Start && place == Place::AnswerStart && text.accept(opening)? {

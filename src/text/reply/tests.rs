@@ -6,6 +6,11 @@ use crate::random::Random;
 const QWEN: &str = "<tool_call>";
 const MISTRAL: &str = "[TOOL_CALLS]";
 const GLM: &str = "[gMASK]";
+const HARMONY: &str = "<|channel|><|return|>";
+const GEMMA: &str = "<|tool_call>";
+const KIMI: &str = "<|tool_calls_section_begin|>";
+const DEEPSEEK: &str = "<｜tool▁calls▁begin｜>";
+const PHI: &str = "<|/tool|>";
 const CALL: &str = r#"{"name": "level", "arguments": {"zip": "07"}}"#;
 const FUNCTION: &str = "<function=level>\n<parameter=zip>\n07\n</parameter>\n</function>";
 
@@ -122,6 +127,14 @@ fn each_family_s_calls_are_read() {
     let arguments = r#"{"zip": "07"}"#;
     let llama = CALL.replace("arguments", "parameters");
     let keyed = "<tool_call>level\n<arg_key>zip</arg_key>\n<arg_value>07</arg_value>\n</tool_call>";
+    let kimi = format!(
+        "<|tool_call_begin|>functions.level:0<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+    );
+    let deepseek = [
+        format!("level<｜tool▁sep｜>{arguments}"),
+        format!("function<｜tool▁sep｜>level\n```json\n{arguments}\n```"),
+    ]
+    .map(|call| format!("<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"));
     for (template, text, content) in [
         (QWEN, format!("Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>\n"), "Wait."),
         (QWEN, format!("<tool_call>\n{FUNCTION}\n</tool_call>\n{keyed}"), ""),
@@ -130,6 +143,10 @@ fn each_family_s_calls_are_read() {
         (MISTRAL, format!("[TOOL_CALLS] [{CALL}, {CALL}]"), ""),
         (MISTRAL, format!("Wait.[TOOL_CALLS]level{arguments}[TOOL_CALLS]level[ARGS]{arguments}"), "Wait."),
         (MISTRAL, format!("[TOOL_CALLS]level[CALL_ID]a1b2c3d4e[ARGS]{arguments}").repeat(2), ""),
+        (GEMMA, r#"<|tool_call>call:level{zip:<|"|>07<|"|>}<tool_call|>"#.repeat(2), ""),
+        (PHI, format!("Wait.<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>"), "Wait."),
+        (KIMI, format!("Wait.{KIMI}{kimi}{kimi}<|tool_calls_section_end|>"), "Wait."),
+        (DEEPSEEK, format!("{DEEPSEEK}{}\n{}<｜tool▁calls▁end｜>", deepseek[0], deepseek[1]), ""),
         (GLM, format!("level\n{arguments}<|assistant|>level\n{arguments}"), ""),
         (GLM, format!("Wait.\nlevel\n{arguments}\nlevel \n{arguments}"), "Wait."),
     ] {
@@ -137,6 +154,43 @@ fn each_family_s_calls_are_read() {
     }
     let unknown = Reading::of(QWEN).read("<tool_call>{\"name\": \"other\"}</tool_call>");
     assert_eq!(unknown, json!(["", "", [["other", {}]]]), "the client can tell the model so");
+}
+
+#[test]
+fn harmony_s_headers_say_what_each_message_is() {
+    let reading = Reading::of(HARMONY);
+    let thought = "<|channel|>analysis<|message|>a < b<|end|><|start|>assistant";
+    let answer = format!("{thought}<|channel|>final<|message|>It is 7.");
+    assert_eq!(reading.read(&answer), json!(["a < b", "It is 7.", []]));
+    assert_eq!(reading.read("<|channel|>final<|message|>to=me<|end|>"), json!(["", "to=me", []]));
+    assert_eq!(reading.read("to=be or not"), json!(["", "to=be or not", []]));
+    for header in [
+        "<|channel|>commentary to=functions.level <|constrain|>json",
+        "<|channel|>analysis to=functions.level<|constrain|>json",
+        " to=functions.level<|channel|>commentary json",
+    ] {
+        let call = format!(r#"{header}<|message|>{{"zip": "07"}}"#);
+        assert_eq!(reading.read(&call), json!(["", "", calls(1)]));
+        let preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant";
+        assert_eq!(reading.read(&format!("{thought}{call}")), json!(["a < b", "", calls(1)]));
+        assert_eq!(reading.read(&format!("{thought}{preamble}{call}")), json!(["a < b", "Wait.", calls(1)]));
+    }
+    let cut = "<|channel|>commentary to=functions.level<|message|>{\"zip";
+    assert_eq!(reading.read(cut), json!(["", "{\"zip", []]));
+}
+
+#[test]
+fn gemma_s_thinking_and_nested_arguments_are_read() {
+    let reading = Reading::of(GEMMA);
+    assert_eq!(reading.read("<|channel>thought\nhm\n<channel|>b"), json!(["hm", "b", []]));
+    let call =
+        |arguments: &str| format!("<|tool_call>call:level{}<tool_call|>", arguments.replace('\'', "<|\"|>"));
+    let arguments = json!({"a": [1.5, true, null, {"b c": "}, \"\\"}], "d": {}});
+    let read = reading.read(&call("{a:[1.5,true,None,{'b c':'}, \"\\'}],d:{}}"));
+    assert_eq!(read, json!(["", "", [["level", arguments]]]));
+    for broken in [call("{zip:words}"), call(&format!("{{a:{}", "[".repeat(100)))] {
+        assert_eq!(reading.read(&broken), json!(["", broken, []]));
+    }
 }
 
 #[test]
@@ -230,17 +284,19 @@ fn any_reply_parses_the_same_wherever_it_is_cut_and_loses_no_text() {
         "<think>", "</think>", "<tool_call>", "</tool_call>", CALL, FUNCTION, "<function=level>", "</function>",
         "<parameter=zip>", "</parameter>", "<arg_key>zip</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]",
         "[ARGS]", "[CALL_ID]", "<|assistant|>", "<|python_tag|>", "level", "level\n", r#"{"zip": -1.5e3, "a": "\ud83d\ude00"}"#,
+        "<|channel|>analysis", "<|channel|>", " to=functions.level", "<|message|>", "<|end|>", "<|start|>assistant",
+        "<|tool_call>call:level{", "zip:", "<|\"|>", "<|channel>thought", "<channel|>",
         "{", "}", "[", "]", "\"", ";", "<", "\n", "\n\n", " ", "水", "words",
     ];
     let mut with_calls = 0;
-    for seed in 0..6000 {
+    for seed in 0..12_000 {
         let mut random = Random::new(seed);
         let mut pick = |count: usize| random.below(count as u32) as usize;
         let reading = Reading {
             start: ReplyStart { is_thinking: pick(4) == 0, is_continued: pick(8) == 0 },
             tools: if pick(8) == 0 { Vec::new() } else { tools() },
             ending: [Ending::Cut, Ending::Whole][pick(2)],
-            template: [QWEN, QWEN, MISTRAL, GLM][pick(4)],
+            template: [QWEN, QWEN, MISTRAL, GLM, HARMONY, GEMMA][pick(6)],
         };
         let text = String::from_iter((0..pick(12)).map(|_| fragments[pick(fragments.len())]));
         with_calls += usize::from(reading.read(&text)[2] != json!([]));

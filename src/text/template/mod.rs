@@ -3,6 +3,7 @@
 mod json;
 mod printing;
 mod python;
+mod queue;
 mod sources;
 
 use std::collections::HashSet;

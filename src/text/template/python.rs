@@ -16,6 +16,7 @@ pub fn install(environment: &mut Environment<'_>) {
     environment.add_filter("trim", |state: &State, value: &Value, characters: Option<&str>| {
         printed(state, value).map(|text| text.trim_matches(stripped(characters)).to_owned())
     });
+    environment.add_function("namespace", super::queue::namespace);
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
 }

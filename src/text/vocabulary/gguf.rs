@@ -3,8 +3,8 @@
 use serde_json::{Map, Value, json};
 use tokenizers::{
     AddedToken, Tokenizer,
-    models::bpe::{BPE, Vocab},
-    normalizers::NFC,
+    models::bpe::{BPE, BpeBuilder, Vocab},
+    normalizers::{NFC, Replace},
     pre_tokenizers::{byte_level::ByteLevel, digits::Digits, sequence::Sequence},
     processors::template::TemplateProcessing,
 };
@@ -24,8 +24,8 @@ use crate::{
 /// What a name in `tokenizer.ggml.pre` stands for.
 #[derive(Default)]
 struct Splitting {
-    /// GPT-2's if there is none.
-    pattern: Option<String>,
+    /// GPT-2's if there are none.
+    patterns: Vec<String>,
     cuts_digits: bool,
     /// A word that is a token is never merged from parts.
     takes_whole_words: bool,
@@ -35,7 +35,7 @@ struct Splitting {
 
 impl Splitting {
     fn named(name: &str) -> Option<Self> {
-        let by = |pattern: String| Self { pattern: Some(pattern), ..Self::default() };
+        let by = |pattern: String| Self { patterns: vec![pattern], ..Self::default() };
         let like_llama = |pattern| Self { takes_whole_words: true, adds_start_token: true, ..by(pattern) };
         Some(match name {
             "gpt-2" => Self::default(),
@@ -47,6 +47,8 @@ impl Splitting {
             "qwen2" | "deepseek-r1-qwen" => Self { composes_unicode: true, ..by(patterns::gpt4(1)) },
             "qwen35" => Self { composes_unicode: true, ..by(patterns::qwen3_5()) },
             "gpt-4o" => by(patterns::gpt4o()),
+            "kimi-k2" => Self { takes_whole_words: true, ..by(patterns::kimi()) },
+            "deepseek-v3" => Self { patterns: patterns::deepseek_v3(), ..Self::default() },
             _ => return None,
         })
     }
@@ -92,16 +94,19 @@ pub fn load(mut file: Vocabulary) -> Result<(Tokenizer, TokenizerConfig)> {
         }));
     let (tokenizer, adds_start_token) = match model.as_str() {
         "llama" => {
-            (sentencepiece::from_pieces(&pieces, metadata.flag(&key("add_space_prefix"), true)?), true)
+            let tokenizer =
+                sentencepiece::from_pieces(&pieces, metadata.flag(&key("add_space_prefix"), true)?);
+            let is_phi = metadata.get::<String>("general.architecture")?.as_deref() == Some("phi3");
+            (if is_phi { tokenizer.and_then(drop_blanks_after_tags) } else { tokenizer }, true)
         }
+        "gemma4" => (by_characters(pieces, file.merges), true),
         "gpt2" => {
             let splitting = splitting(&file)?;
             (byte_level(pieces, file.merges, &splitting), splitting.adds_start_token)
         }
         other => {
-            return Err(
-                metadata.unsupported(format!("its tokenizer, `{other}`, is neither `gpt2` nor `llama`"))
-            );
+            return Err(metadata
+                .unsupported(format!("its tokenizer, `{other}`, is none of `gpt2`, `llama` and `gemma4`")));
         }
     };
     let mut tokenizer = tokenizer.map_err(small_file::damaged(metadata.path()))?;
@@ -124,11 +129,42 @@ fn splitting(file: &Vocabulary) -> Result<Splitting> {
     })
 }
 
+/// Phi-3's tokenizer.json says so, and its GGUF files cannot.
+fn drop_blanks_after_tags(mut tokenizer: Tokenizer) -> tokenizers::Result<Tokenizer> {
+    let is_tag = |token: &AddedToken| !["<unk>", "<s>", "<|endoftext|>"].contains(&token.content.as_str());
+    let tags = tokenizer.get_added_tokens_decoder().into_values().filter(is_tag);
+    tokenizer.add_tokens(tags.map(|tag| tag.rstrip(true).normalized(false)))?;
+    Ok(tokenizer)
+}
+
+/// SentencePiece's spelling, but with a list of merges.
+fn by_characters(pieces: Vec<Piece>, merges: Vec<String>) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer = merging(pieces, merges, BPE::builder().byte_fallback(true))?;
+    tokenizer.with_normalizer(Some(Replace::new(" ", sentencepiece::SPACE)?))?;
+    tokenizer.with_decoder(Some(sentencepiece::decoder(false)?));
+    Ok(tokenizer)
+}
+
 fn byte_level(
     pieces: Vec<Piece>,
     merges: Vec<String>,
     splitting: &Splitting,
 ) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer = merging(pieces, merges, BPE::builder().ignore_merges(splitting.takes_whole_words))?;
+    let words = ByteLevel::new(false, false, true);
+    match &splitting.patterns[..] {
+        [] if splitting.cuts_digits => {
+            _ = tokenizer
+                .with_pre_tokenizer(Some(Sequence::new(vec![Digits::new(true).into(), words.into()])))
+        }
+        [] => _ = tokenizer.with_pre_tokenizer(Some(words)),
+        patterns => tiktoken::split_by(&mut tokenizer, patterns)?,
+    }
+    tokenizer.with_decoder(Some(words)).with_normalizer(splitting.composes_unicode.then_some(NFC))?;
+    Ok(tokenizer)
+}
+
+fn merging(pieces: Vec<Piece>, merges: Vec<String>, model: BpeBuilder) -> tokenizers::Result<Tokenizer> {
     let is_added = |piece: &&Piece| [UNKNOWN, CONTROL, USER_DEFINED].contains(&piece.kind());
     let added = |piece: &Piece| AddedToken::from(&piece.text, piece.kind() != USER_DEFINED).normalized(false);
     let added = Vec::from_iter(pieces.iter().filter(is_added).map(added));
@@ -147,18 +183,7 @@ fn byte_level(
     if merges.iter().any(|(left, right)| left.len() + right.len() > longest) {
         return Err("a merge makes no token".into());
     }
-    let model = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(splitting.takes_whole_words);
-    let mut tokenizer = Tokenizer::new(model.build()?);
-    let words = ByteLevel::new(false, false, true);
-    match &splitting.pattern {
-        Some(pattern) => tiktoken::split_by(&mut tokenizer, pattern)?,
-        None if splitting.cuts_digits => {
-            _ = tokenizer
-                .with_pre_tokenizer(Some(Sequence::new(vec![Digits::new(true).into(), words.into()])))
-        }
-        None => _ = tokenizer.with_pre_tokenizer(Some(words)),
-    }
-    tokenizer.with_decoder(Some(words)).with_normalizer(splitting.composes_unicode.then_some(NFC))?;
+    let mut tokenizer = Tokenizer::new(model.vocab_and_merges(ids, merges).build()?);
     tokenizer.add_tokens(added)?;
     Ok(tokenizer)
 }

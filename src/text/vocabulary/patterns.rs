@@ -19,17 +19,28 @@ pub fn qwen3_5() -> String {
 }
 
 pub fn tekken() -> String {
-    by_case("", 1)
+    by_case("", 1, "", "/")
 }
 
 pub fn gpt4o() -> String {
-    by_case(&format!("{CONTRACTION}?"), 3)
+    by_case(&format!("{CONTRACTION}?"), 3, "", "/")
+}
+
+/// Chinese characters stay among themselves.
+pub fn kimi() -> String {
+    format!(r"\p{{Han}}+|{}", by_case(&format!("{CONTRACTION}?"), 3, r"&&[^\p{Han}]", ""))
+}
+
+/// Each splits what the one before it left.
+pub fn deepseek_v3() -> Vec<String> {
+    let words = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*";
+    vec![r"\p{N}{1,3}".into(), "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+".into(), format!("{words}|{BLANKS}")]
 }
 
 /// A capital starts a new word.
-fn by_case(ending: &str, digits: u8) -> String {
-    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+fn by_case(ending: &str, digits: u8, but: &str, after_signs: &str) -> String {
+    let upper = format!(r"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]");
+    let lower = format!(r"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]");
     let words = format!("{BEFORE_A_WORD}{upper}*{lower}+{ending}|{BEFORE_A_WORD}{upper}+{lower}*{ending}");
-    format!(r"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{BLANKS}")
+    format!(r"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|{BLANKS}")
 }

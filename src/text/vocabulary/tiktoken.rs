@@ -31,16 +31,18 @@ pub fn parse(file: &[u8], pattern: &str) -> Result<Tokenizer> {
     let merges = super::merges::merges(tokens.iter().map(String::as_str));
     let mut tokenizer =
         Tokenizer::new(BPE::builder().vocab_and_merges(ids, merges).ignore_merges(true).build()?);
-    split_by(&mut tokenizer, pattern)?;
+    split_by(&mut tokenizer, &[pattern.into()])?;
     Ok(tokenizer)
 }
 
-pub fn split_by(tokenizer: &mut Tokenizer, pattern: &str) -> Result<()> {
-    let words = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)?;
+pub fn split_by(tokenizer: &mut Tokenizer, patterns: &[String]) -> Result<()> {
+    let mut steps = Vec::new();
+    for pattern in patterns.iter().cloned().map(SplitPattern::Regex) {
+        steps.push(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?.into());
+    }
     let bytes = ByteLevel::new(false, false, false);
-    tokenizer
-        .with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()])))
-        .with_decoder(Some(bytes));
+    steps.push(bytes.into());
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(steps))).with_decoder(Some(bytes));
     Ok(())
 }
 

@@ -7,20 +7,26 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 
-use super::workers::{Workers, room, with_scratch};
+use super::{
+    cached,
+    workers::{Workers, room, with_scratch},
+};
 use crate::backend::{
     cpu::{
         memory::{View, view, view_mut},
         parts::Parts,
         scalar::attention::locate,
-        simd::{LANES, Simd, Vector, padded, prefetch},
+        simd::{LANES, Simd, Vector, prefetch},
     },
     kernel::{Attention, PagedCache},
-    tables::{CacheType, Row},
+    tables::{CacheType, Entries, Row},
 };
+use crate::program::AttentionShape;
 
 const KEYS: usize = 2 * LANES;
 const BLOCK_ROWS: usize = 64;
+/// The states of more would not stay in a core's cache.
+const BLOCK_QUERIES: usize = 512;
 /// A few rows have their keys split, into at most so many parts in all.
 const MAX_SPLIT_ROWS: usize = 64;
 const LEAST_SPLIT_KEYS: usize = 256;
@@ -29,7 +35,8 @@ const LEAST_SPLIT_KEYS: usize = 256;
 #[derive(Clone, Copy)]
 struct Cuts {
     width: usize,
-    /// For a head's values.
+    /// For a head's key, and for its value.
+    key_vectors: usize,
     vectors: usize,
     /// The query heads of a KV head.
     group: usize,
@@ -53,7 +60,11 @@ impl Cuts {
 struct Operands<'a, V> {
     v: V,
     cache: &'a PagedCache<'a>,
+    entries: Entries,
     cuts: Cuts,
+    scale: f32,
+    /// The flags, and their stride.
+    selection: Option<(&'a [u32], usize)>,
     tables: &'a [u32],
     queries: &'a [f32],
     segments: &'a [View<'a, u8>],
@@ -69,18 +80,20 @@ pub fn attend<V: Simd>(workers: Workers<V>, attention: &Attention) {
     let rows = cache.rows.read(&tables);
     let runs = rows.chunk_by(|a, b| a.pages_at == b.pages_at);
     // Each block has room for the longest, so a prompt among single rows gets short ones.
-    let block_rows = rows.len().div_ceil(runs.clone().count()).min(BLOCK_ROWS);
+    let most_rows = (BLOCK_QUERIES / (shape.heads / shape.kv_heads) as usize).clamp(1, BLOCK_ROWS);
+    let block_rows = rows.len().div_ceil(runs.clone().count()).min(most_rows);
     let mut blocks: Vec<Range<usize>> = Vec::new();
     for block in runs.flat_map(|run| run.chunks(block_rows)) {
         let start = blocks.last().map_or(0, |last| last.end);
         blocks.push(start..start + block.len());
     }
-    let [width, heads, all_kv_heads] =
-        [shape.head_width, shape.heads, shape.kv_heads].map(|size| size as usize);
+    let [width, value_width, heads, all_kv_heads] =
+        [shape.head_width, shape.value_width(), shape.heads, shape.kv_heads].map(|size| size as usize);
     let keys = (cache.rows.keys_end - cache.rows.keys_start) as usize;
     let cuts = Cuts {
         width,
-        vectors: width.div_ceil(LANES),
+        key_vectors: width.div_ceil(LANES),
+        vectors: value_width.div_ceil(LANES),
         group: heads / all_kv_heads,
         block_rows,
         // Where memory is the limit, a task reads neighbouring heads.
@@ -88,7 +101,18 @@ pub fn attend<V: Simd>(workers: Workers<V>, attention: &Attention) {
         splits: keys.div_ceil(LEAST_SPLIT_KEYS).min(MAX_SPLIT_ROWS / rows.len()).max(1),
     };
     let head_sets = all_kv_heads.div_ceil(cuts.kv_heads);
-    let operands = Operands { v, cache, cuts, tables: &tables, queries: &queries, segments: &segments };
+    let flags = attention.selection.map(|selection| view::<u32>(selection.buffer));
+    let operands = Operands {
+        v,
+        cache,
+        entries: Entries::of(&shape, cache.cache_type),
+        scale: attention.scale,
+        selection: flags.as_deref().zip(attention.selection.map(|selection| selection.stride as usize)),
+        cuts,
+        tables: &tables,
+        queries: &queries,
+        segments: &segments,
+    };
     let states = room(shared, head_sets * cuts.splits * blocks.len() * cuts.task_vectors());
     let parts = Parts::chunks(states, cuts.task_vectors());
     pool.run(parts.count(), &|task| {
@@ -107,18 +131,20 @@ pub fn attend<V: Simd>(workers: Workers<V>, attention: &Attention) {
 
     let gates = attention.gates.map(view::<f32>);
     let gates = gates.as_deref();
+    let sinks = attention.sinks.map(|sinks| view::<f32>(sinks.buffer)[sinks.at as usize..][..heads].to_vec());
     let mut output = view_mut::<f32>(attention.output);
-    let output = Parts::chunks(&mut output[..rows.len() * heads * width], heads * width);
+    let output = Parts::chunks(&mut output[..rows.len() * heads * value_width], heads * value_width);
     pool.run(rows.len(), &|row| {
         let block = blocks.partition_point(|block| block.end <= row);
-        for (head, target) in output.chunk(row).chunks_mut(width).enumerate() {
+        for (head, target) in output.chunk(row).chunks_mut(value_width).enumerate() {
             let kv_head = head / cuts.group;
             let task = kv_head / cuts.kv_heads * cuts.splits * blocks.len() + block;
             let query = (kv_head % cuts.kv_heads * block_rows + row - blocks[block].start) * cuts.group
                 + head % cuts.group;
             let first = &states[task * cuts.task_vectors() + query * cuts.state_vectors()..];
             let gate = gates.map(|gates| &gates[(2 * (row * heads + head) + 1) * width..][..width]);
-            operands.merge(cast_slice(first), blocks.len() * cuts.task_vectors(), gate, target);
+            let sink = sinks.as_ref().map(|sinks| sinks[head]);
+            operands.merge(cast_slice(first), blocks.len() * cuts.task_vectors(), sink, gate, target);
         }
     });
 }
@@ -129,7 +155,7 @@ impl<V: Simd> Operands<'_, V> {
         std::array::from_fn(|offset| match keys.contains(&(first + offset)) {
             true => {
                 let (segment, words) =
-                    locate(self.cache, row.slot_of((first + offset) as u32, self.tables), 0);
+                    locate(self.cache, &self.entries, row.slot_of((first + offset) as u32, self.tables), 0);
                 &self.segments[segment][4 * words.start..]
             }
             false => &[],
@@ -158,15 +184,19 @@ impl<V: Simd> Operands<'_, V> {
             [split, split + 1].map(|split| steps.start + steps.len() * split / cuts.splits);
         let entry_bytes = self.entry_bytes();
         let mut next = self.entries(&rows[0], first_step * KEYS, &keys);
-        with_scratch(2 * KEYS * cuts.vectors, |scratch| {
+        with_scratch(KEYS * (cuts.key_vectors + cuts.vectors), |scratch| {
             let (keys_by_place, values) =
-                cast_slice_mut::<_, V::Floats>(scratch).split_at_mut(KEYS * cuts.vectors);
+                cast_slice_mut::<_, V::Floats>(scratch).split_at_mut(KEYS * cuts.key_vectors);
             let keys_by_place = keys_by_place.as_chunks_mut().0;
             let mut visible = [0; BLOCK_ROWS];
             for step in first_step..end_step {
                 let entries = std::mem::replace(&mut next, self.entries(&rows[0], (step + 1) * KEYS, &keys));
-                for (visible, row) in visible.iter_mut().zip(rows) {
-                    *visible = visible_keys(row, (step * KEYS) as u32, shape.window);
+                for ((visible, row), number) in visible.iter_mut().zip(rows).zip(first_row..) {
+                    *visible =
+                        self.selected(number, step, visible_keys(row, (step * KEYS) as u32, shape.window));
+                }
+                if visible[..rows.len()].iter().all(|&visible| visible == 0) {
+                    continue;
                 }
                 let head_states = states.chunks_mut(cuts.block_rows * cuts.group * cuts.state_vectors());
                 for (kv_head, states) in kv_heads.clone().zip(head_states) {
@@ -211,20 +241,20 @@ impl<V: Simd> Operands<'_, V> {
         });
     }
 
-    /// Sixteen values of a key (side 0) or a value (side 1), from this place in its head. Those past the head's
-    /// end are never used.
+    /// Those of a step's visible keys that an indexer has left to this row.
+    fn selected(&self, row: usize, step: usize, visible: u32) -> u32 {
+        let Some(((flags, stride), index)) = self.selection.zip(self.cache.shape.index) else {
+            return visible;
+        };
+        let is_chosen = |key: &usize| {
+            visible >> key & 1 == 1 && flags[row * stride + (step * KEYS + key) / index.group as usize] != 0
+        };
+        (0..KEYS).filter(is_chosen).map(|key| 1 << key).sum()
+    }
+
     #[inline(always)]
     fn load(&self, entry: &[u8], side: usize, place: usize) -> V::Floats {
-        let Self { v, cuts, .. } = *self;
-        if entry.is_empty() {
-            return v.zero();
-        }
-        if self.cache.cache_type == CacheType::F16 {
-            return v.load_halves(&padded(&entry[2 * (side * cuts.width + place)..]));
-        }
-        let size = &entry[2 * cuts.width + place / CacheType::BLOCK as usize * 4 + 2 * side..];
-        let size = f32::from_le_bytes([0, 0, size[0], size[1]]);
-        v.mul(v.to_floats(v.load_bytes(&padded(&entry[side * cuts.width + place..]))), v.splat(size / 127.0))
+        if entry.is_empty() { self.v.zero() } else { cached::load(self.v, &self.entries, entry, side, place) }
     }
 
     /// Keys become `[place in the head, key]`, and values `[vector, key]`. `upcoming` are fetched meanwhile.
@@ -238,7 +268,9 @@ impl<V: Simd> Operands<'_, V> {
     ) {
         let Self { v, cuts, .. } = *self;
         let entry_bytes = self.entry_bytes();
-        let is_plain = self.cache.cache_type == CacheType::F16 && cuts.width.is_multiple_of(LANES);
+        let is_plain = self.cache.cache_type == CacheType::F16
+            && cuts.width.is_multiple_of(LANES)
+            && self.entries.sides == 2;
         let values = values.as_chunks_mut::<KEYS>().0;
         v.enable(
             #[inline(always)]
@@ -259,9 +291,15 @@ impl<V: Simd> Operands<'_, V> {
                             values[key] = v.load_halves(own_value);
                         }
                     } else {
-                        for (vector, (keys, values)) in by_key.iter_mut().zip(&mut *values).enumerate() {
+                        for (vector, keys) in by_key.iter_mut().enumerate() {
                             keys[key] = self.load(entry, 0, vector * LANES);
-                            values[key] = self.load(entry, 1, vector * LANES);
+                        }
+                        for (vector, (values, keys)) in values.iter_mut().zip(&*by_key).enumerate() {
+                            values[key] = if self.entries.sides == 1 {
+                                keys[key]
+                            } else {
+                                self.load(entry, 1, vector * LANES)
+                            };
                         }
                     }
                 }
@@ -277,7 +315,7 @@ impl<V: Simd> Operands<'_, V> {
     }
 
     fn entry_bytes(&self) -> usize {
-        4 * self.cache.cache_type.entry_words(self.cuts.width as u32) as usize
+        4 * self.entries.words() as usize
     }
 
     /// Adds these keys to the states of so many queries, each with the bits of the keys that it sees.
@@ -293,7 +331,7 @@ impl<V: Simd> Operands<'_, V> {
         if queries.iter().all(|&(_, visible)| visible == 0) {
             return N;
         }
-        let scale = 1.0 / (cuts.width as f32).sqrt();
+        let scale = self.scale;
         v.enable(
             #[inline(always)]
             || {
@@ -352,16 +390,23 @@ impl<V: Simd> Operands<'_, V> {
     }
 
     /// Joins one query's states, which lie `stride` apart.
-    fn merge(&self, states: &[V::Floats], stride: usize, gate: Option<&[f32]>, target: &mut [f32]) {
+    fn merge(
+        &self,
+        states: &[V::Floats],
+        stride: usize,
+        sink: Option<f32>,
+        gate: Option<&[f32]>,
+        target: &mut [f32],
+    ) {
         let Self { v, cuts, .. } = *self;
         v.enable(
             #[inline(always)]
             || {
-                let mut largest = v.splat(f32::MIN);
+                let mut largest = v.splat(sink.unwrap_or(f32::MIN));
                 for split in 0..cuts.splits {
                     largest = v.max(largest, states[split * stride + cuts.vectors + 1]);
                 }
-                let mut sums = [v.zero(); 256 / LANES + 1];
+                let mut sums = [v.zero(); AttentionShape::MAX_WIDTH as usize / LANES + 1];
                 for split in 0..cuts.splits {
                     let state = &states[split * stride..][..cuts.state_vectors()];
                     let share = v.exp(v.sub(state[cuts.vectors + 1], largest));
@@ -369,7 +414,8 @@ impl<V: Simd> Operands<'_, V> {
                         *sum = v.fma(own, share, *sum);
                     }
                 }
-                let inverse = v.splat(1.0 / v.sum(sums[cuts.vectors]));
+                let sunk = sink.map_or(0.0, |sink| (sink - v.largest(largest)).exp());
+                let inverse = v.splat(1.0 / (v.sum(sums[cuts.vectors]) + sunk));
                 for (vector, target) in target.chunks_mut(LANES).enumerate() {
                     let mut values = v.mul(sums[vector], inverse);
                     if let Some(gate) = gate {

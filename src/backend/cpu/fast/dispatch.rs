@@ -2,7 +2,7 @@
 
 use std::{hint::black_box, sync::Arc};
 
-use super::{attention, product, recurrent, rowwise, workers::Workers};
+use super::{attention, index, map, product, recurrent, rowwise, workers::Workers};
 use crate::backend::{
     buffer::Buffer,
     cpu::{
@@ -83,6 +83,8 @@ impl WithSimd for Call<'_> {
             Kernel::RmsNorm(kernel) => rowwise::rms_norm(workers, kernel),
             Kernel::LayerNorm(kernel) => rowwise::layer_norm(workers, kernel),
             Kernel::Gelu(kernel) if !kernel.is_exact => rowwise::gelu(workers, kernel),
+            Kernel::Map(kernel) => map::map(workers, kernel),
+            Kernel::Select(kernel) => index::select(workers, kernel),
             Kernel::Rotary(kernel) => rowwise::rotate(workers, kernel),
             Kernel::Summarize(kernel) => rowwise::summarize(workers, kernel),
             // These only move rows, or have too little work to share.

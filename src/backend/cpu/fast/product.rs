@@ -1,7 +1,7 @@
 //! Matrix products: row by row for a few tokens, and in panels for more.
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
-use std::array::from_fn;
+use std::{array::from_fn, ops::Range};
 
 use super::{
     decode::{FEW_TOKENS, Rows, STREAMS, rows_of},
@@ -57,23 +57,44 @@ pub fn multiply<V: Simd>(mut workers: Workers<V>, product: &Product) {
         let rows = &*rows_of(v, tile);
         let operands =
             Operands { v, tile, rows, first_column: columns.start, bias, combine: product.combine };
-        if tokens <= operands.tokens_at_once() || product.is_token_by_token {
-            let step = (TASK_BYTES / READING.streams / operands.row_bytes()).max(1).next_multiple_of(LANES);
-            operands.by_rows(
-                &mut workers,
-                &input[..tokens * cols],
-                &Parts::bands(output, width, columns, step),
-            );
-        } else {
-            // Larger tasks read the inputs less often.
-            let has_spare_tasks = tokens > LANES && columns.len() >= 8 * TASK_ROWS * workers.pool.threads();
-            let step = if has_spare_tasks { 2 * TASK_ROWS } else { TASK_ROWS };
-            operands.by_panels(&mut workers, &input, tokens, &Parts::bands(output, width, columns, step));
+        if product.groups == 1 {
+            return operands.multiply(&mut workers, product, &input[..tokens * cols], output, columns);
+        }
+        let [groups, group_rows] = [product.groups, product.group_rows()].map(|size| size as usize);
+        let mut own_input = Vec::with_capacity(tokens * cols);
+        for group in product.touched_groups().map(|group| group as usize) {
+            own_input.clear();
+            for row in input.chunks(groups * cols).take(tokens) {
+                own_input.extend_from_slice(&row[group * cols..][..cols]);
+            }
+            let own_columns =
+                columns.start.max(group * group_rows)..columns.end.min((group + 1) * group_rows);
+            operands.multiply(&mut workers, product, &own_input, output, own_columns);
         }
     });
 }
 
 impl<V: Simd> Operands<'_, V> {
+    fn multiply(
+        &self,
+        workers: &mut Workers<V>,
+        product: &Product,
+        input: &[f32],
+        output: &mut [f32],
+        columns: Range<usize>,
+    ) {
+        let [tokens, width] = [product.tokens, product.output_width].map(|size| size as usize);
+        if tokens <= self.tokens_at_once() || product.is_token_by_token {
+            let step = (TASK_BYTES / READING.streams / self.row_bytes()).max(1).next_multiple_of(LANES);
+            self.by_rows(workers, input, &Parts::bands(output, width, columns, step));
+        } else {
+            // Larger tasks read the inputs less often.
+            let has_spare_tasks = tokens > LANES && columns.len() >= 8 * TASK_ROWS * workers.pool.threads();
+            let step = if has_spare_tasks { 2 * TASK_ROWS } else { TASK_ROWS };
+            self.by_panels(workers, input, tokens, &Parts::bands(output, width, columns, step));
+        }
+    }
+
     fn cols(&self) -> usize {
         self.tile.header.cols as usize
     }
@@ -172,7 +193,7 @@ impl<V: Simd> Operands<'_, V> {
         &self,
         layout: Layout,
         inputs: &[Vector],
-        rows: std::ops::Range<usize>,
+        rows: Range<usize>,
         weights: &mut [Strip; MAX_PANEL_ROWS],
         sums: &mut [Vector],
     ) {

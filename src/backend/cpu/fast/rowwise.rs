@@ -17,7 +17,7 @@ use crate::backend::{
 const TASK_VALUES: usize = 1 << 14;
 
 /// Gives `work` each row of the output, with its number.
-fn for_rows(
+pub fn for_rows(
     pool: &Pool,
     output: &mut [f32],
     rows: u32,
@@ -45,18 +45,23 @@ fn mean_square<V: Simd>(v: V, values: &[f32], mean: f32) -> f32 {
 }
 
 pub fn rms_norm<V: Simd>(Workers { v, pool, .. }: Workers<V>, norm: &RmsNorm) {
-    let [input, vectors] = [norm.input, norm.weight.buffer].map(view::<f32>);
-    let [input, vectors] = [&*input, &*vectors];
+    let input = view::<f32>(norm.input);
+    let vectors = norm.weight.map(|weight| view::<f32>(weight.buffer));
+    let weights = vectors.as_deref().zip(norm.weight).map(|(vectors, weight)| &vectors[weight.at as usize..]);
+    let input = &*input;
     for_rows(pool, &mut view_mut(norm.output), norm.rows * norm.groups, norm.width, &|group, target| {
         let values = &input[group * norm.input_stride as usize..][..target.len()];
         let own = if norm.weight_per_group { group % norm.groups as usize } else { 0 };
-        let weights = &vectors[norm.weight.at as usize + own * target.len()..];
+        let weights = weights.map(|weights| &weights[own * target.len()..]);
         v.enable(
             #[inline(always)]
             || {
                 let factor = v.splat(1.0 / (mean_square(v, values, 0.0) + norm.epsilon).sqrt());
                 for at in (0..values.len()).step_by(LANES) {
-                    let normed = v.mul(v.mul(v.load(&values[at..]), factor), v.load(&weights[at..]));
+                    let mut normed = v.mul(v.load(&values[at..]), factor);
+                    if let Some(weights) = weights {
+                        normed = v.mul(normed, v.load(&weights[at..]));
+                    }
                     v.store(v.combine(norm.combine, v.load(&target[at..]), normed), &mut target[at..]);
                 }
             },
@@ -88,19 +93,13 @@ pub fn layer_norm<V: Simd>(Workers { v, pool, .. }: Workers<V>, norm: &LayerNorm
     });
 }
 
-/// The approximation by tanh, which is a sigmoid of twice as much.
 pub fn gelu<V: Simd>(Workers { v, pool, .. }: Workers<V>, gelu: &Gelu) {
-    let slope = 4.0 / std::f32::consts::TAU.sqrt();
     for_rows(pool, &mut view_mut(gelu.values), gelu.rows, gelu.width, &|_, values| {
         v.enable(
             #[inline(always)]
             || {
                 for target in values.chunks_mut(LANES) {
-                    let x = v.load(target);
-                    v.store(
-                        v.gate(x, v.mul(x, v.fma(v.mul(x, x), v.splat(0.044715 * slope), v.splat(slope)))),
-                        target,
-                    );
+                    v.store(v.gelu(v.load(target)), target);
                 }
             },
         )
@@ -112,7 +111,7 @@ pub fn rotate<V: Simd>(Workers { v, pool, .. }: Workers<V>, rotary: &Rotary) {
     let pairs = rotary.pairs as usize;
     let turns = tables[rotary.cos_sin.at as usize..].as_chunks::<2>().0;
     let is_adjacent = rotary.strides()[0] == 2;
-    for (buffer, heads) in [(rotary.queries, rotary.query_heads), (rotary.keys, rotary.key_heads)] {
+    for (buffer, heads) in rotary.turned() {
         for_rows(pool, &mut view_mut(buffer), rotary.rows, heads * rotary.head_width, &|row, values| {
             let turns = &turns[row * pairs..][..pairs];
             // The compiler vectorizes these loops.

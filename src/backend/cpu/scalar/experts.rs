@@ -6,25 +6,59 @@ use crate::backend::{
     kernel::{Choice, Mix, MixRows, Route},
 };
 
+/// The best first, and of equals the first.
+fn ranking(merits: &[f32]) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..merits.len());
+    // Adding zero makes -0 equal to 0.
+    order.sort_by(|&a, &b| (merits[b] + 0.0).total_cmp(&(merits[a] + 0.0)));
+    order
+}
+
+/// What the experts are chosen by.
+fn merits(route: &Route, scores: &[f32], vectors: &[f32]) -> Vec<f32> {
+    if !route.gating.is_sigmoid {
+        return scores.to_vec();
+    }
+    let bias = |expert: usize| route.choice_bias_at.map_or(0.0, |at| vectors[at as usize + expert]);
+    let mut merits = Vec::from_iter(
+        scores.iter().enumerate().map(|(expert, &score)| sigmoid(score.into()) as f32 + bias(expert)),
+    );
+    let size = (route.experts / route.gating.groups) as usize;
+    let best_two = |group: &[f32]| ranking(group).into_iter().take(2).map(|expert| group[expert]).sum();
+    let groups = ranking(&Vec::from_iter(merits.chunks(size).map(best_two)));
+    for &group in &groups[route.gating.chosen_groups as usize..] {
+        merits[group * size..][..size].fill(f32::NEG_INFINITY);
+    }
+    merits
+}
+
 pub fn route(route: &Route) {
-    let scores = view::<f32>(route.scores);
+    let gating = route.gating;
+    let [scores, vectors] = [route.scores, route.vectors].map(view::<f32>);
     let mut words = view_mut::<u32>(route.choices.buffer);
     for row in 0..route.rows {
         let scores = nth(&scores, row, route.experts);
-        let mut chosen = Vec::from_iter(0..scores.len());
-        // Adding zero makes -0 equal to 0.
-        chosen.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+        let mut chosen = ranking(&merits(route, scores, &vectors));
         let best = scores[chosen[0]];
-        let odds = |expert: usize| f64::from(scores[expert] - best).exp();
-        let among = if route.renormalize { route.chosen as usize } else { scores.len() };
-        let total: f64 = chosen[..among].iter().copied().map(odds).sum();
-        let total = if scores.iter().all(|score| score.is_finite()) { total } else { f64::NAN };
+        let odds = |expert: usize| match gating.is_sigmoid {
+            true => sigmoid(scores[expert].into()),
+            false => f64::from(scores[expert] - best).exp(),
+        };
+        let total = match () {
+            () if !scores.iter().all(|score| score.is_finite()) => f64::NAN,
+            () if gating.renormalize => {
+                chosen[..route.chosen as usize].iter().copied().map(odds).sum::<f64>() + 1e-20
+            }
+            () if gating.is_sigmoid => 1.0,
+            () => chosen.iter().copied().map(odds).sum(),
+        };
         chosen.truncate(route.chosen as usize);
         chosen.sort_unstable();
         let choices =
             bytemuck::cast_slice_mut(nth_mut(&mut words[route.choices.at as usize..], row, 2 * route.chosen));
         for (choice, expert) in choices.iter_mut().zip(chosen) {
-            *choice = Choice { expert: expert as u32, weight: (odds(expert) / total) as f32 };
+            let factor = gating.scale * route.factors_at.map_or(1.0, |at| vectors[at as usize + expert]);
+            *choice = Choice { expert: expert as u32, weight: (odds(expert) / total) as f32 * factor };
         }
     }
 }

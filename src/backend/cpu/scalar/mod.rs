@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod experts;
+pub mod index;
 mod math;
 pub mod product;
 pub mod recurrent;
@@ -17,6 +18,9 @@ pub fn run(kernel: &Kernel) {
         Kernel::RmsNorm(kernel) => rowwise::rms_norm(kernel),
         Kernel::LayerNorm(kernel) => rowwise::layer_norm(kernel),
         Kernel::Gelu(kernel) => rowwise::gelu(kernel),
+        Kernel::Map(kernel) => rowwise::map(kernel),
+        Kernel::Select(kernel) => index::select(kernel),
+        Kernel::Convolution(kernel) => recurrent::convolution(kernel),
         Kernel::Rotary(kernel) => rowwise::rotate(kernel),
         Kernel::Summarize(kernel) => rowwise::summarize(kernel),
         Kernel::CacheStore(kernel) => attention::store(kernel),

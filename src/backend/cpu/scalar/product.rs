@@ -18,7 +18,8 @@ pub fn multiply(product: &Product) {
         with_tile(product.tile, |tile| tile.decode_row(row, &mut weights));
         let bias = product.bias.map_or(0.0, |bias| view::<f32>(bias.buffer)[(bias.at + column) as usize]);
         for token in 0..product.tokens {
-            let sum = dot(&weights, nth(&input, token, layout.cols)) + f64::from(bias);
+            let own_input = token * product.groups + column / product.group_rows();
+            let sum = dot(&weights, nth(&input, own_input, layout.cols)) + f64::from(bias);
             combine_into(
                 &mut nth_mut(&mut output, token, product.output_width)[column as usize],
                 product.combine,
@@ -59,7 +60,10 @@ pub fn multiply_routed(product: &RoutedProduct) {
                 output[entry.first_row as usize..][..entry.rows as usize].iter_mut().enumerate()
             {
                 tile.decode_row(row, &mut weights);
-                combine_into(target, product.combine, dot(&weights, input));
+                let place = (expert * matrices.rows + entry.first_row) as usize + row;
+                let bias =
+                    product.bias.map_or(0.0, |bias| view::<f32>(bias.buffer)[bias.at as usize + place]);
+                combine_into(target, product.combine, dot(&weights, input) + f64::from(bias));
             }
         }
     }

@@ -1,28 +1,60 @@
-//! Gated DeltaNet. A state holds each head's matrix as [key quad, value, key within the quad], and then
+//! Causal convolutions, and Gated DeltaNet. A state of that holds each head's matrix as [key quad, value, key within the quad], and then
 //! the convolution's past inputs as [age, channel], the oldest first.
 
 use super::math::{dot, nth, nth_mut, sigmoid};
 use crate::backend::{
     cpu::memory::{view, view_mut},
-    kernel::DeltaNet,
+    kernel::{Convolution, DeltaNet, Segment},
     tables::Chain,
 };
+use crate::program::ConvolutionShape;
+
+/// Gives `walk` the words in use of a chain's state, and stores them if the chain commits.
+fn with_state(segments: &[Segment], chain: &Chain, [words, used]: [u32; 2], walk: impl FnOnce(&mut [f64])) {
+    let segment = &segments[segments.partition_point(|segment| segment.first_unit <= chain.unit) - 1];
+    let mut states = view_mut::<f32>(&segment.buffer);
+    let stored = &mut nth_mut(&mut states, chain.unit - segment.first_unit, words)[..used as usize];
+    let mut state =
+        Vec::from_iter(stored.iter().map(|&value| if chain.fresh { 0.0 } else { f64::from(value) }));
+    walk(&mut state);
+    if chain.commit {
+        stored.iter_mut().zip(state).for_each(|(target, value)| *target = value as f32);
+    }
+}
+
+pub fn convolution(kernel: &Convolution) {
+    let shape = kernel.shape;
+    let [input, vectors] = [kernel.input, kernel.taps.buffer].map(view::<f32>);
+    let mut output = view_mut::<f32>(kernel.output);
+    for chain in kernel.chains.read(&view::<u32>(kernel.tables)) {
+        with_state(
+            kernel.state,
+            &chain,
+            [shape.state_words(), shape.history() * shape.channels],
+            |history| {
+                for &row in &chain.rows {
+                    let values = convolve(
+                        shape,
+                        &vectors[kernel.taps.at as usize..],
+                        history,
+                        nth(&input, row, shape.channels),
+                    );
+                    let targets = nth_mut(&mut output, row, shape.channels);
+                    targets.iter_mut().zip(values).for_each(|(target, value)| *target = value as f32);
+                }
+            },
+        );
+    }
+}
 
 pub fn delta_net(net: &DeltaNet) {
-    let words = net.shape.state_words();
+    let shape = net.shape;
+    let used = shape.matrix_words() + shape.convolution().history() * shape.channels();
     for chain in net.chains.read(&view::<u32>(net.tables)) {
-        let segment = &net.state[net.state.partition_point(|segment| segment.first_unit <= chain.unit) - 1];
-        let mut states = view_mut::<f32>(&segment.buffer);
-        let stored = nth_mut(&mut states, chain.unit - segment.first_unit, words);
-        let mut state =
-            Vec::from_iter(stored.iter().map(|&value| if chain.fresh { 0.0 } else { f64::from(value) }));
-        let (matrices, history) = state.split_at_mut(net.shape.matrix_words() as usize);
-        let history = &mut history[..((net.shape.taps - 1) * net.shape.channels()) as usize];
-        walk(net, &chain, matrices, history);
-        if chain.commit {
-            let used = matrices.len() + history.len();
-            stored.iter_mut().zip(&state[..used]).for_each(|(target, &value)| *target = value as f32);
-        }
+        with_state(net.state, &chain, [shape.state_words(), used], |state| {
+            let (matrices, history) = state.split_at_mut(shape.matrix_words() as usize);
+            walk(net, &chain, matrices, history);
+        });
     }
 }
 
@@ -32,8 +64,12 @@ fn walk(net: &DeltaNet, chain: &Chain, matrices: &mut [f64], history: &mut [f64]
         [net.input, net.decay, net.strength, net.vectors].map(view::<f32>);
     let mut output = view_mut::<f32>(net.output);
     for &row in &chain.rows {
-        let convolved =
-            convolve(&vectors[net.taps_at as usize..], history, nth(&input, row, shape.channels()));
+        let convolved = convolve(
+            shape.convolution(),
+            &vectors[net.taps_at as usize..],
+            history,
+            nth(&input, row, shape.channels()),
+        );
         let (queries_and_keys, values) = convolved.split_at(2 * (shape.key_heads * shape.key_width) as usize);
         for head in 0..shape.value_heads {
             let key_head = head / shape.head_run() % shape.key_heads;
@@ -63,14 +99,14 @@ fn walk(net: &DeltaNet, chain: &Chain, matrices: &mut [f64], history: &mut [f64]
 }
 
 /// Also moves the history on by this input.
-fn convolve(taps: &[f32], history: &mut [f64], input: &[f32]) -> Vec<f64> {
+fn convolve(shape: ConvolutionShape, taps: &[f32], history: &mut [f64], input: &[f32]) -> Vec<f64> {
     let channels = input.len();
     let inputs = Vec::from_iter(history.iter().copied().chain(input.iter().copied().map(f64::from)));
     history.copy_from_slice(&inputs[channels..]);
-    let convolved = taps.chunks(inputs.len() / channels).take(channels).enumerate().map(|(channel, taps)| {
+    let convolved = taps.chunks(shape.taps as usize).take(channels).enumerate().map(|(channel, taps)| {
         let sum: f64 = taps
             .iter()
-            .zip(inputs[channel..].iter().step_by(channels))
+            .zip(inputs[channel..].iter().step_by(channels * shape.dilation as usize))
             .map(|(&tap, input)| f64::from(tap) * input)
             .sum();
         sum * sigmoid(sum)

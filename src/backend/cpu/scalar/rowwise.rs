@@ -2,23 +2,26 @@
 
 use std::f64::consts::TAU;
 
-use super::math::{combine_into, dot, nth, nth_mut};
+use super::math::{combine_into, dot, nth, nth_mut, sigmoid, tanh_share_from_zero};
 use crate::backend::{
     cpu::memory::{view, view_mut},
-    kernel::{CANDIDATES, Candidate, Gelu, LayerNorm, RmsNorm, Rotary, Summarize, Summary},
+    kernel::{CANDIDATES, Candidate, Gelu, LayerNorm, Map, RmsNorm, Rotary, Summarize, Summary},
 };
+use crate::program::Function;
 
 pub fn rms_norm(norm: &RmsNorm) {
     let input = view::<f32>(norm.input);
-    let vectors = view::<f32>(norm.weight.buffer);
+    let weights = match norm.weight {
+        Some(weight) => {
+            let count = norm.width * if norm.weight_per_group { norm.groups } else { 1 };
+            view::<f32>(weight.buffer)[weight.at as usize..][..count as usize].to_vec()
+        }
+        None => vec![1.0; norm.width as usize],
+    };
     let mut output = view_mut::<f32>(norm.output);
     for group in 0..norm.rows * norm.groups {
         let values = &input[(group * norm.input_stride) as usize..][..norm.width as usize];
-        let weights = nth(
-            &vectors[norm.weight.at as usize..],
-            if norm.weight_per_group { group % norm.groups } else { 0 },
-            norm.width,
-        );
+        let weights = nth(&weights, group % (weights.len() as u32 / norm.width), norm.width);
         let size = (dot(values, values) / f64::from(norm.width) + f64::from(norm.epsilon)).sqrt();
         for ((target, &value), &weight) in
             nth_mut(&mut output, group, norm.width).iter_mut().zip(values).zip(weights)
@@ -62,16 +65,49 @@ pub fn gelu(gelu: &Gelu) {
         let x = f64::from(*value);
         let above_half = match gelu.is_exact {
             true => share_from_zero(x),
-            false => 0.5 * (2.0 / TAU.sqrt() * (x + 0.044715 * x.powi(3))).tanh(),
+            false => tanh_share_from_zero(x),
         };
         *value = (x * (0.5 + above_half)) as f32;
+    }
+}
+
+pub fn map(kernel: &Map) {
+    let mapping = kernel.mapping;
+    let input = kernel.input.map(|input| (view::<f32>(input.buffer), input.at as usize));
+    let mut output = view_mut::<f32>(kernel.output);
+    for row in 0..kernel.rows {
+        let output = nth_mut(&mut output, row, kernel.output_width);
+        for (group, place) in
+            (0..mapping.groups * mapping.width).map(|i| (i / mapping.width, i % mapping.width))
+        {
+            let source = input
+                .as_ref()
+                .map_or(&*output, |(input, at)| &input[at + (row * kernel.input_width) as usize..]);
+            let term = |term| {
+                f64::from(source[mapping.from.at(group, place) + (term * mapping.term_stride) as usize])
+            };
+            let x = f64::from(mapping.inner) * (0..mapping.terms).map(term).sum::<f64>();
+            let value = match mapping.function {
+                Function::Identity => x,
+                Function::Silu => x * sigmoid(x),
+                Function::Sigmoid => sigmoid(x),
+                Function::Tanh => x.tanh(),
+                Function::SigmoidOfRoot if x == 0.0 => 0.5,
+                Function::SigmoidOfRoot => sigmoid(x.abs().max(1e-6).sqrt() * x.signum()),
+            };
+            combine_into(
+                &mut output[mapping.to.at(group, place)],
+                mapping.combine,
+                f64::from(mapping.outer) * value,
+            );
+        }
     }
 }
 
 pub fn rotate(rotary: &Rotary) {
     let tables = view::<f32>(rotary.cos_sin.buffer);
     let [pair_stride, partner] = rotary.strides().map(|stride| stride as usize);
-    for (buffer, heads) in [(rotary.queries, rotary.query_heads), (rotary.keys, rotary.key_heads)] {
+    for (buffer, heads) in rotary.turned() {
         let mut values = view_mut::<f32>(buffer);
         for head in 0..rotary.rows * heads {
             let cos_sin = nth(&tables[rotary.cos_sin.at as usize..], head / heads, 2 * rotary.pairs);

@@ -182,7 +182,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
             Combine::Replace => new,
             Combine::Add => self.add(held, new),
             Combine::Gate => self.mul(self.gate(held, held), new),
+            Combine::Multiply => self.mul(held, new),
+            Combine::GeluGate => self.mul(self.gelu(held), new),
+            Combine::SigmoidGate => self.gate(new, held),
+            Combine::ClampedGate => {
+                let limit = self.splat(Combine::CLAMP);
+                let gate = self.min(limit, held);
+                let up =
+                    self.add(self.min(limit, self.max(self.splat(-Combine::CLAMP), new)), self.splat(1.0));
+                self.mul(self.gate(gate, self.mul(gate, self.splat(Combine::CLAMPED_SLOPE))), up)
+            }
         }
+    }
+
+    /// The approximation by tanh, which is a sigmoid of twice as much.
+    #[inline(always)]
+    fn gelu(self, x: Self::Floats) -> Self::Floats {
+        const SLOPE: f32 = 1.595_769;
+        self.gate(x, self.mul(x, self.fma(self.mul(x, x), self.splat(0.044715 * SLOPE), self.splat(SLOPE))))
     }
 
     /// `a * sigmoid(b)`

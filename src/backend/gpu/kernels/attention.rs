@@ -7,8 +7,8 @@ use crate::{
             commands::{Commands, Dispatch},
             variant::Variant,
         },
-        kernel::{Attention, CacheStore, Segment},
-        tables::{CacheType, PAGE_TOKENS, RowTable},
+        kernel::{Attention, CacheStore},
+        tables::{CacheType, Entries, RowTable},
     },
     error::Result,
     program::AttentionShape,
@@ -18,38 +18,50 @@ const MIN_SPLIT_KEYS: u32 = 256;
 /// Keeps a thread's loops far below the 65,535 iterations at which older Mesa ends them silently.
 const MAX_SPLIT_KEYS: u32 = 8192;
 
+/// An indexer in the shape is taken to have made a selection.
 pub fn variant(shape: &AttentionShape, cache_type: CacheType, is_tiled: bool) -> Variant {
     let parameters = [
         ("ROWS", RowTable::rows_together(shape, is_tiled)),
         ("HEADS", RowTable::heads_together(shape)),
         ("QUADS", shape.head_width / 4),
+        ("VALUE_QUADS", shape.value_width() / 4),
+        ("SIDES", Entries::of(shape, cache_type).sides),
+        ("GROUP", shape.index.map_or(0, |index| index.group)),
         ("Q8", (cache_type == CacheType::Q8).into()),
     ];
     Variant::new("attention.wgsl", &parameters)
 }
 
-pub fn store_variant(cache_type: CacheType) -> Variant {
-    Variant::new("cache_store.wgsl", &[("Q8", (cache_type == CacheType::Q8).into())])
-}
-
-/// The first slot, and how many.
-fn slots_of(segment: &Segment) -> [u32; 2] {
-    [segment.first_unit, segment.units].map(|pages| pages * PAGE_TOKENS)
+pub fn store_variant(cache_type: CacheType, sides: u32) -> Variant {
+    Variant::new("cache_store.wgsl", &[("Q8", (cache_type == CacheType::Q8).into()), ("SIDES", sides)])
 }
 
 pub fn store(commands: &mut Commands, store: &CacheStore) -> Result<()> {
     let cache = store.cache;
-    let AttentionShape { kv_heads, head_width, .. } = cache.shape;
+    let Entries { heads: kv_heads, width: head_width, sides, slot_words, first_word, .. } = store.entries;
     let thread_values = if cache.cache_type == CacheType::Q8 { CacheType::BLOCK } else { 4 };
     for segment in cache.segments {
-        let [first_slot, slots] = slots_of(segment);
+        let [first_slot, slots] = segment.slots();
         if first_slot >= cache.rows.slots.end || first_slot + slots <= cache.rows.slots.start {
             continue;
         }
         commands.dispatch(Dispatch {
-            variant: &store_variant(cache.cache_type),
-            parameters: &[cache.rows.rows_at, first_slot, slots, kv_heads, head_width / 4],
-            bindings: &[cache.tables.read(), store.keys.read(), store.values.read(), segment.buffer.write()],
+            variant: &store_variant(cache.cache_type, sides),
+            parameters: &[
+                cache.rows.rows_at,
+                first_slot,
+                slots,
+                kv_heads,
+                head_width / 4,
+                slot_words,
+                first_word,
+            ],
+            bindings: &[
+                cache.tables.read(),
+                store.keys.read(),
+                store.values.unwrap_or(store.keys).read(),
+                segment.buffer.write(),
+            ],
             workgroups: [(kv_heads * head_width.div_ceil(thread_values)).div_ceil(64), cache.rows.rows, 1],
             work: u64::from(cache.rows.rows * kv_heads * head_width),
         })?;
@@ -58,16 +70,18 @@ pub fn store(commands: &mut Commands, store: &CacheStore) -> Result<()> {
 }
 
 pub fn attend(commands: &mut Commands, attention: &Attention) -> Result<()> {
-    let AttentionShape { heads, head_width, .. } = attention.cache.shape;
+    let heads = attention.cache.shape.heads;
+    let head_width = attention.cache.shape.value_width();
     let RowTable { rows, keys_start, keys_end, .. } = *attention.cache.rows;
     let splits = (keys_end - keys_start).div_ceil(MIN_SPLIT_KEYS).min(Attention::SPLIT_ROWS / rows).max(1);
     accumulate(commands, attention, splits)?;
     let gates = attention.gates.map(Bind::read);
+    let sinks = attention.sinks.map_or(attention.scratch, |sinks| sinks.buffer);
     let bindings: Vec<_> =
-        [attention.scratch.read(), attention.output.write()].into_iter().chain(gates).collect();
+        [attention.scratch.read(), attention.output.write(), sinks.read()].into_iter().chain(gates).collect();
     commands.dispatch(Dispatch {
         variant: &Variant::new("attention_merge.wgsl", &[("GATED", attention.gates.is_some().into())]),
-        parameters: &[heads, head_width / 4, splits],
+        parameters: &[heads, head_width / 4, splits, attention.sinks.map_or(u32::MAX, |sinks| sinks.at)],
         bindings: &bindings,
         workgroups: [(heads * head_width / 4).div_ceil(64), rows, 1],
         work: u64::from(rows * splits) * u64::from(heads * head_width),
@@ -77,33 +91,50 @@ pub fn attend(commands: &mut Commands, attention: &Attention) -> Result<()> {
 /// A long context takes several dispatches, each resuming the last, so that none runs long.
 fn accumulate(commands: &mut Commands, attention: &Attention, splits: u32) -> Result<()> {
     let cache = attention.cache;
-    let AttentionShape { heads, kv_heads, head_width, window } = cache.shape;
+    let AttentionShape { heads, kv_heads, head_width, window, index, .. } = cache.shape;
     let RowTable { rows_at, blocks_at, blocks, block_rows, keys_start, keys_end, .. } = *cache.rows;
     let keys = keys_start / 64 * 64..keys_end;
-    let variant = variant(&cache.shape, cache.cache_type, block_rows > 1);
+    let shape = AttentionShape { index: index.filter(|_| attention.selection.is_some()), ..cache.shape };
+    let variant = variant(&shape, cache.cache_type, block_rows > 1);
     // A multiply-add here takes about as long as four in a matrix product.
     let key_work = 8 * u64::from(blocks * block_rows) * u64::from(heads * head_width);
     let affordable =
         (commands.gpu.capabilities.work_limit() / key_work / u64::from(splits)).min(MAX_SPLIT_KEYS.into());
     let split_keys = (keys.len() as u32).div_ceil(splits).min(affordable.max(1) as u32).next_multiple_of(64);
     let window = window.unwrap_or(1 << 30);
-    let scale = f32::to_bits(1.0 / (head_width as f32).sqrt());
+    let scale = attention.scale.to_bits();
+    let slot_words = Entries::of(&cache.shape, cache.cache_type).slot_words;
+    let selection_stride = attention.selection.map_or(0, |selection| selection.stride);
     let mut resume = 0;
     for first_key in keys.step_by((split_keys * splits) as usize) {
         for segment in cache.segments {
-            let [first_slot, slots] = slots_of(segment);
+            let [first_slot, slots] = segment.slots();
+            let always = [
+                cache.tables.read(),
+                attention.queries.read(),
+                segment.buffer.read(),
+                attention.scratch.write(),
+            ];
+            let selection = attention.selection.map(|selection| selection.buffer.read());
             commands.dispatch(Dispatch {
                 variant: &variant,
                 parameters: &[
-                    rows_at, first_slot, slots, blocks_at, heads, kv_heads, first_key, split_keys, splits,
-                    window, resume, scale,
+                    rows_at,
+                    first_slot,
+                    slots,
+                    blocks_at,
+                    heads,
+                    kv_heads,
+                    first_key,
+                    split_keys,
+                    splits,
+                    window,
+                    resume,
+                    scale,
+                    slot_words,
+                    selection_stride,
                 ],
-                bindings: &[
-                    cache.tables.read(),
-                    attention.queries.read(),
-                    segment.buffer.read(),
-                    attention.scratch.write(),
-                ],
+                bindings: &Vec::from_iter(always.into_iter().chain(selection)),
                 workgroups: [blocks, heads / RowTable::heads_together(&cache.shape), splits],
                 work: key_work * u64::from((split_keys * splits).min(slots)),
             })?;

@@ -3,9 +3,9 @@
 use super::{
     attention,
     choices::{TOKEN_CLASSES, all_candidates, candidates},
-    experts,
+    experts, index,
     method::{Method, dequantizer},
-    rowwise,
+    recurrent, rowwise,
 };
 use crate::{
     backend::{
@@ -13,7 +13,7 @@ use crate::{
         kernel::Mix,
         tables::CacheType,
     },
-    program::AttentionShape,
+    program::{AttentionShape, ConvolutionShape, IndexShape},
     quant::Format,
     size::GIB,
 };
@@ -68,6 +68,15 @@ pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
                     loop_products: None,
                 });
             }
+            if is_default && format == Format::Bf16 {
+                let variant = method.variant(capabilities, format, 512).with("GROUPED");
+                entries.push(Entry {
+                    name: format!("{name}, grouped"),
+                    variant,
+                    is_default,
+                    loop_products: None,
+                });
+            }
             if is_default && format.col_step() == 1 {
                 let variant = method.variant(capabilities, format, 4095);
                 entries.push(Entry { name: name + ", odd width", variant, is_default, loop_products: None });
@@ -76,18 +85,25 @@ pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
     }
     let mut add =
         |name: String, variant| entries.push(Entry { name, variant, is_default: true, loop_products: None });
-    for (heads, kv_heads, head_width) in
-        [(64, 8, 128), (32, 8, 128), (24, 4, 256), (32, 32, 64), (16, 16, 72)]
+    let index = IndexShape { heads: 4, width: 128, group: 4, chosen_groups: 512 };
+    let plain = [(64, 8, 128), (32, 8, 128), (24, 4, 256), (32, 32, 64), (16, 16, 72), (32, 4, 512)]
+        .map(|(heads, kv_heads, head_width)| (AttentionShape::new(heads, kv_heads, head_width), ""));
+    let others = [
+        (AttentionShape { latent_width: Some(512), ..AttentionShape::new(64, 1, 576) }, " latent"),
+        (AttentionShape { index: Some(index), ..AttentionShape::new(24, 2, 256) }, " indexed"),
+    ];
+    for (shape @ AttentionShape { heads, kv_heads, head_width, .. }, kind) in plain.into_iter().chain(others)
     {
-        let shape = AttentionShape { heads, kv_heads, head_width, window: None };
         for (cache_type, suffix) in [(CacheType::F16, ""), (CacheType::Q8, " q8")] {
-            let name = format!("attention {heads}/{kv_heads}x{head_width}{suffix}");
+            let name = format!("attention {heads}/{kv_heads}x{head_width}{kind}{suffix}");
             add(format!("{name} tiled"), attention::variant(&shape, cache_type, true));
             add(name, attention::variant(&shape, cache_type, false));
         }
     }
-    add("cache-store".into(), attention::store_variant(CacheType::F16));
-    add("cache-store q8".into(), attention::store_variant(CacheType::Q8));
+    add("cache-store".into(), attention::store_variant(CacheType::F16, 2));
+    add("cache-store q8".into(), attention::store_variant(CacheType::Q8, 2));
+    add("route sigmoid".into(), experts::route_variant(true));
+    add("map in place".into(), rowwise::map_variant(true));
     for width in [128, 5120] {
         add(format!("rms-norm {width}"), rowwise::norm_variant("rms_norm.wgsl", capabilities, width));
     }
@@ -99,14 +115,17 @@ pub fn catalogue(capabilities: &Capabilities) -> Vec<Entry> {
     }
     for variant in [
         Variant::new("attention_merge.wgsl", &[("GATED", 1)]),
-        Variant::new("route.wgsl", &[]),
-        Variant::new("causal_conv.wgsl", &[("TAPS", 4)]),
+        experts::route_variant(false),
+        rowwise::map_variant(false),
+        index::scores_variant(&index, CacheType::F16),
+        Variant::new("index_select.wgsl", &[]),
+        recurrent::convolution_variant(&ConvolutionShape { channels: 1, taps: 4, dilation: 3 }),
         Variant::new("delta_rule.wgsl", &[("KEY_QUADS", 32)]),
         dequantizer(Format::Nf4Nested),
         Variant::new("logit_summary.wgsl", &[]),
         Variant::new("peak.wgsl", &[]),
         Variant::new("receipt.wgsl", &[]),
-        Variant::new("rotary.wgsl", &[]),
+        rowwise::rotary_variant(true),
     ] {
         add(variant.shader.trim_end_matches(".wgsl").replace('_', "-"), variant);
     }

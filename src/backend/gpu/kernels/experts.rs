@@ -11,6 +11,7 @@ use crate::{
         kernel::{Mix, MixRows, Route, RoutedProduct},
     },
     error::Result,
+    program::Gating,
 };
 
 pub fn mix_variant(mix: Mix) -> Variant {
@@ -34,11 +35,26 @@ pub fn mix_rows(commands: &mut Commands, kernel: &MixRows) -> Result<()> {
     })
 }
 
+pub fn route_variant(is_sigmoid: bool) -> Variant {
+    Variant::new("route.wgsl", &[("SIGMOID", if is_sigmoid { Gating::MAX_SIGMOID_EXPERTS } else { 0 })])
+}
+
 pub fn route(commands: &mut Commands, route: &Route) -> Result<()> {
+    let gating = route.gating;
     commands.dispatch(Dispatch {
-        variant: &Variant::new("route.wgsl", &[]),
-        parameters: &[route.experts, route.chosen, route.renormalize.into(), route.choices.at],
-        bindings: &[route.scores.read(), route.choices.buffer.write()],
+        variant: &route_variant(gating.is_sigmoid),
+        parameters: &[
+            route.experts,
+            route.chosen,
+            gating.renormalize.into(),
+            route.choices.at,
+            gating.scale.to_bits(),
+            route.factors_at.unwrap_or(u32::MAX),
+            route.choice_bias_at.unwrap_or(u32::MAX),
+            gating.groups,
+            gating.chosen_groups,
+        ],
+        bindings: &[route.scores.read(), route.choices.buffer.write(), route.vectors.read()],
         workgroups: [route.rows, 1, 1],
         work: u64::from(route.rows * route.chosen) * u64::from(route.experts),
     })
@@ -68,6 +84,7 @@ pub fn multiply(commands: &mut Commands, method: Method, product: &RoutedProduct
                     first_route,
                     product.first_input,
                     product.routes_per_input,
+                    product.bias.map_or(u32::MAX, |bias| bias.at),
                 ],
                 bindings: &[
                     slab.read(),
@@ -76,6 +93,7 @@ pub fn multiply(commands: &mut Commands, method: Method, product: &RoutedProduct
                     product.choices.buffer.read(),
                     product.output.write(),
                     product.directory.read(),
+                    product.bias.map_or(product.input, |bias| bias.buffer).read(),
                 ],
                 workgroups: [routes, row_blocks, matrices.tiles_each],
                 work: u64::from(routes) * route_work / matrices.slabs.len() as u64,

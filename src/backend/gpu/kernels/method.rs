@@ -111,10 +111,7 @@ impl Method {
 
     /// For experts that the GPU chose itself.
     pub fn routed_variant(self, capabilities: &Capabilities, format: Format, cols: u32) -> Variant {
-        let mut variant = self.variant(capabilities, format, cols);
-        variant.parameters.retain(|parameter| parameter.0 != "ROUTED");
-        variant.parameters.push(("ROUTED", 1));
-        variant
+        self.variant(capabilities, format, cols).with("ROUTED")
     }
 
     /// The weights that a thread loads at once, where rows are whole loads.
@@ -157,6 +154,7 @@ fn decoder(format: Format, lookup: Lookup, long_loads: bool) -> Vec<(&'static st
         ("LOOKUP", if format.has_table() { lookup as u32 } else { 0 }),
         ("LONG", long_loads.into()),
         ("ROUTED", 0),
+        ("GROUPED", 0),
     ];
     let file = match format {
         Format::F32 => 0,

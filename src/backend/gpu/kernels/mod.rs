@@ -4,6 +4,7 @@ pub(super) mod attention;
 pub mod catalogue;
 pub mod choices;
 pub(super) mod experts;
+pub mod index;
 pub mod method;
 pub(super) mod peak;
 pub(super) mod product;

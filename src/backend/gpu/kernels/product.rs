@@ -23,6 +23,7 @@ pub fn multiply(commands: &mut Commands, method: Method, product: &Product) -> R
     let Product { tile, tokens, output_width, bias, .. } = *product;
     let layout = tile.layout;
     let variant = method.variant(&commands.gpu.capabilities, layout.format, layout.cols);
+    let variant = if product.groups > 1 { variant.with("GROUPED") } else { variant };
     let (block_rows, block_tokens) = method.block();
     let row_work = u64::from(layout.cols) * u64::from(tokens.next_multiple_of(block_tokens));
     let blocks = commands.gpu.capabilities.work_limit() / (row_work * u64::from(block_rows));
@@ -30,12 +31,23 @@ pub fn multiply(commands: &mut Commands, method: Method, product: &Product) -> R
     let rows = layout.rows.end - layout.rows.start;
     let bias_at = bias.map_or(u32::MAX, |bias| bias.at);
     let vectors = bias.map_or(product.input, |bias| bias.buffer);
-    let mut parameters = [0; 23];
+    let mut parameters = [0; 25];
     parameters[..16].copy_from_slice(bytemuck::cast_slice(&[layout.header]));
     for first in (0..rows).step_by(step as usize) {
         let count = step.min(rows - first);
-        let own =
-            [first, first + count, tokens, output_width, layout.rows.start, bias_at, product.combine as u32];
+        let start = layout.rows.start + first;
+        let groups = start / product.group_rows()..(start + count).div_ceil(product.group_rows());
+        let own = [
+            first,
+            first + count,
+            tokens,
+            output_width,
+            layout.rows.start,
+            bias_at,
+            product.combine as u32,
+            product.groups,
+            groups.start,
+        ];
         parameters[16..].copy_from_slice(&own);
         commands.dispatch(Dispatch {
             variant: &variant,
@@ -47,7 +59,11 @@ pub fn multiply(commands: &mut Commands, method: Method, product: &Product) -> R
                 vectors.read(),
                 product.output.write(),
             ],
-            workgroups: [tokens.div_ceil(block_tokens), count.div_ceil(block_rows), 1],
+            workgroups: [
+                tokens.div_ceil(block_tokens),
+                count.min(product.group_rows()).div_ceil(block_rows),
+                groups.len() as u32,
+            ],
             work: row_work * u64::from(count),
         })?;
     }

@@ -8,9 +8,10 @@ use crate::{
             commands::{Commands, Dispatch},
             variant::Variant,
         },
-        kernel::{Gelu, LayerNorm, RmsNorm, Rotary, Summarize},
+        kernel::{Gelu, LayerNorm, Map, RmsNorm, Rotary, Summarize},
     },
     error::Result,
+    program::Columns,
 };
 
 pub fn norm_variant(shader: &'static str, capabilities: &Capabilities, width: u32) -> Variant {
@@ -34,12 +35,16 @@ pub fn rms_norm(commands: &mut Commands, norm: &RmsNorm) -> Result<()> {
             norm.width,
             norm.groups,
             norm.input_stride,
-            norm.weight.at,
+            norm.weight.map_or(u32::MAX, |weight| weight.at),
             weight_stride,
             norm.epsilon.to_bits(),
             norm.combine as u32,
         ],
-        bindings: &[norm.input.read(), norm.weight.buffer.read(), norm.output.write()],
+        bindings: &[
+            norm.input.read(),
+            norm.weight.map_or(norm.input, |weight| weight.buffer).read(),
+            norm.output.write(),
+        ],
         workgroups: [norm.groups, norm.rows, 1],
         work: u64::from(norm.rows) * u64::from(norm.groups * norm.width),
     })
@@ -70,14 +75,45 @@ pub fn gelu(commands: &mut Commands, gelu: &Gelu) -> Result<()> {
     })
 }
 
+pub fn map_variant(is_in_place: bool) -> Variant {
+    Variant::new("map.wgsl", &[("IN_PLACE", is_in_place.into())])
+}
+
+pub fn map(commands: &mut Commands, kernel: &Map) -> Result<()> {
+    let mapping = kernel.mapping;
+    let columns =
+        |columns: Columns, at, width| [at + columns.first, columns.group_stride, columns.stride, width];
+    let source = columns(mapping.from, kernel.input.map_or(0, |input| input.at), kernel.input_width);
+    let goal = columns(mapping.to, 0, kernel.output_width);
+    let sizes = [mapping.groups, mapping.width, mapping.terms, mapping.term_stride];
+    let steps =
+        [mapping.inner.to_bits(), mapping.function as u32, mapping.outer.to_bits(), mapping.combine as u32];
+    let values = mapping.groups * mapping.width;
+    commands.dispatch(Dispatch {
+        variant: &map_variant(kernel.input.is_none()),
+        parameters: [source, goal, sizes, steps].as_flattened(),
+        bindings: &Vec::from_iter(
+            [kernel.output.write()].into_iter().chain(kernel.input.map(|input| input.buffer.read())),
+        ),
+        workgroups: [values.div_ceil(64), kernel.rows, 1],
+        work: u64::from(kernel.rows) * u64::from(values) * u64::from(8 + mapping.terms),
+    })
+}
+
+pub fn rotary_variant(has_keys: bool) -> Variant {
+    Variant::new("rotary.wgsl", &[("KEYS", has_keys.into())])
+}
+
 pub fn rotate(commands: &mut Commands, rotary: &Rotary) -> Result<()> {
     let Rotary { query_heads, key_heads, head_width, pairs, rows, cos_sin, .. } = *rotary;
     let [pair_stride, partner] = rotary.strides();
     let threads = (query_heads + key_heads) * pairs;
     commands.dispatch(Dispatch {
-        variant: &Variant::new("rotary.wgsl", &[]),
+        variant: &rotary_variant(rotary.keys.is_some()),
         parameters: &[query_heads, key_heads, head_width, pairs, pair_stride, partner, cos_sin.at],
-        bindings: &[cos_sin.buffer.read(), rotary.queries.write(), rotary.keys.write()],
+        bindings: &Vec::from_iter(
+            [cos_sin.buffer.read()].into_iter().chain(rotary.turned().map(|(buffer, _)| buffer.write())),
+        ),
         workgroups: [threads.div_ceil(64), rows, 1],
         work: 4 * u64::from(rows) * u64::from(threads),
     })
