@@ -8,9 +8,11 @@ import torch
 import transformers
 
 from . import (
+    catalog,
     checkpoint,
     compare,
     expected,
+    family_catalog,
     fixtures,
     gguf_fixtures,
     mtp,
@@ -18,13 +20,14 @@ from . import (
     precision,
     quantize,
     quantize_fixtures,
+    real_width,
     reference,
     scripted,
 )
-from .catalog import FIXTURES
 from .gguf_catalog import CONVERSIONS
 from .llama_cpp import LlamaCpp
 
+FIXTURES = catalog.FIXTURES | family_catalog.FAMILIES | family_catalog.PACKED
 TEST_DATA = Path(__file__).resolve().parents[2] / "tests" / "data"
 MODEL_HELP = "a folder or a Hugging Face id"
 
@@ -89,7 +92,7 @@ def print_perplexity(args: argparse.Namespace) -> None:
 
 
 def check_real_width(args: argparse.Namespace) -> None:
-    compare.real_width(args.sluice, args.preset, args.scratch)
+    real_width.check(args.sluice, args.preset, args.scratch)
 
 
 def check_compressed(args: argparse.Namespace) -> None:
@@ -156,7 +159,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     summary = "compare a real-width layer and head (needs 6 GB of disk and 16 GiB of RAM)"
     command = commands.add_parser("real-width", parents=[binary], help=summary)
-    command.add_argument("preset", choices=compare.PRESET_LAYERS)
+    command.add_argument("preset", choices=real_width.CHANGES)
     command.set_defaults(run=check_real_width)
 
     summary = "check a compressed copy against transformers and bitsandbytes"

@@ -70,7 +70,12 @@ def dequantize(stored: Tensors, *, rounded: bool = True) -> Tensors:
             tensors.pop(f"{module}.weight_format", None)
             scales = tensors.pop(name)[:, None]
             tensors[f"{module}.weight"] = stored[f"{module}.weight"].float() * scales / 127
-    return {name: tensor.float() for name, tensor in tensors.items()}
+    return {name: widened(tensor) for name, tensor in tensors.items()}
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """An n-gram table's hashes need all of their 64 bits."""
+    return tensor if tensor.dtype == torch.int64 else tensor.float()
 
 
 def decode_4bit(codes: torch.Tensor, parts: Tensors, *, rounded: bool) -> torch.Tensor:

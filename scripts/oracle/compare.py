@@ -13,8 +13,6 @@ from transformers import AutoConfig
 from . import checkpoint, quantize, reference
 
 TOLERANCE = 0.05
-# The fewest layers that hold one of each kind.
-PRESET_LAYERS = {"llama-3.1-70b": 1, "qwen3-8b": 1, "qwen3-30b-a3b": 1, "qwen3.8-27b": 2}
 
 
 def generate(sluice: Path, model: Path, tokens: int, *flags: str) -> checkpoint.Json:
@@ -49,18 +47,6 @@ def load_quantized(folder: Path) -> Any:
         ):
             raise ValueError(f"the skip list of {folder} is wrong about {name}")
     return model
-
-
-def real_width(sluice: Path, preset: str, scratch: Path | None) -> None:
-    """One NF4 layer of each kind with the whole output head, streamed through 1 GiB."""
-    with tempfile.TemporaryDirectory(dir=scratch) as name:
-        layers = str(PRESET_LAYERS[preset])
-        subprocess.run([sluice, "synthesize", preset, name, "--layers", layers], check=True)
-        report = generate(sluice, Path(name), 3, "--vram", "1GiB", "--ram", "0")
-        # transformers has no quantized experts.
-        if "a3b" not in preset:
-            load_quantized(Path(name))
-        check(preset, report, reference.load(Path(name), rounded=False))
 
 
 def compressed(sluice: Path, model: Path, kind: str, head: bool, scratch: Path | None) -> None:

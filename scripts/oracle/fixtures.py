@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from . import (
+    adapters,
     checkpoint,
     checks,
     expected,
@@ -44,6 +45,7 @@ def write(name: str, fixture: Fixture, root: Path) -> str:
             pictures.write_answers(rounded, processor, ANSWER_TOKENS, folder)
             if (folder / "preprocessor_config.json").exists():
                 pictures.write_resized(processor)
+        adapters.write(name, rounded, unrounded, tokenizer, root.with_name("adapters"))
         size = sum(file.stat().st_size for file in folder.iterdir())
         if size > MAX_BYTES:
             raise ValueError(f"{name} takes {size} bytes; the limit is {MAX_BYTES}")
@@ -65,7 +67,7 @@ def save(name: str, fixture: Fixture, folder: Path) -> tuple[Any, Any]:
     model = make_model(fixture, tokenizer, generator)
     if fixture.layout:
         save_in_layout(fixture, fixture.layout, model, folder)
-    elif fixture.experts or fixture.fp8:
+    elif fixture.experts or fixture.fp8 or fixture.packing:
         save_by_tensor(fixture, model, folder)
     else:
         spare = weights.prediction_head(model, generator) if fixture.vision else {}
@@ -84,6 +86,9 @@ def make_model(fixture: Fixture, tokenizer: Any, generator: torch.Generator) -> 
     if fixture.vision:
         settings = {"text_config": settings, "vision_config": dict(fixture.vision)}
         settings |= {field: token_id(token) for field, token in vocabulary.VISION_TOKENS.items()}
+    if fixture.around_text:
+        settings["pad_token_id"] = ends[1]
+        settings = {"text_config": settings} | copy.deepcopy(fixture.around_text)
     model_class = getattr(transformers, fixture.architecture)
     model = model_class(model_class.config_class(**settings))
     weights.randomize(model, generator)
@@ -135,8 +140,12 @@ def save_by_tensor(fixture: Fixture, model: Any, folder: Path) -> None:
         for name in matrices:
             tensors |= fixture.fp8.quantize(name, tensors[name])
         config["quantization_config"] = fixture.fp8.config()
+    if fixture.packing:
+        tensors = fixture.packing.pack(tensors, [name for name in matrices if "bias" not in name])
+        config["quantization_config"] = fixture.packing.config()
     if fixture.version_4:
         spell_as_version_4(config)
+    config |= fixture.config_entries or {}
     checkpoint.write_tensors(folder / checkpoint.WEIGHTS, tensors)
     checkpoint.write_json(folder / "config.json", config)
 
@@ -144,7 +153,7 @@ def save_by_tensor(fixture: Fixture, model: Any, folder: Path) -> None:
 def spell_as_version_4(config: checkpoint.Json) -> None:
     rope = config.pop("rope_parameters")
     config["rope_theta"] = rope.pop("rope_theta")
-    rope.pop("partial_rotary_factor", None)
+    share = rope.pop("partial_rotary_factor", None)
     kind = rope.pop("rope_type")
     key = "rope_type" if kind == "llama3" else "type"
     config["rope_scaling"] = None if kind == "default" else rope | {key: kind}
@@ -154,6 +163,9 @@ def spell_as_version_4(config: checkpoint.Json) -> None:
     if config["model_type"] == "qwen3_moe":
         config["num_experts"] = config.pop("num_local_experts")
     config.pop("partial_rotary_factor", None)
+    if config["model_type"] == "phi3":
+        config["partial_rotary_factor"] = share
+        del config["rope_scaling"]["original_max_position_embeddings"]
 
 
 def save_in_layout(fixture: Fixture, layout: Layout, model: Any, folder: Path) -> None:

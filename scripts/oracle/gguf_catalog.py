@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from . import catalog
+from . import catalog, family_catalog
 from .catalog import FIXTURES, LLAMA, LLAMA3_ROPE, TIED, mixture, shape
+from .family_catalog import FAMILIES
 from .layouts import ChatGlm
 from .spec import Fixture
 
@@ -78,4 +79,19 @@ CONVERSIONS = {
     "gguf-chatglm": Conversion(
         Fixture(catalog.GLM, shape(64, 96, 4, 2, head_dim=16), layout=ChatGlm())
     ),
+    "gguf-phi3": Conversion(FAMILIES["phi3"]),
+    "gguf-qwen3_next": Conversion(FAMILIES["qwen3_next"], flags=("--no-mtp",)),
+    "gguf-gpt_oss": Conversion(
+        replace(FAMILIES["gpt_oss-mxfp4"], packing=None, seed=0), {"_exps.weight": "mxfp4"}
+    ),
+    # A GGUF file cannot hold another pattern of layers, or another scale of the scores.
+    "gguf-gemma3": Conversion(
+        Fixture("Gemma3ForCausalLM", family_catalog.gemma3("LLLLLG", 32, 32))
+    ),
+    "gguf-gemma4-mixture": Conversion(FAMILIES["gemma4-mixture"]),
+    "gguf-gemma4-small": Conversion(FAMILIES["gemma4-small"]),
+    "gguf-deepseek_v3": Conversion(FAMILIES["deepseek_v3"]),
+    "gguf-glm4_moe_lite": Conversion(FAMILIES["glm4_moe_lite"], flags=("--no-mtp",)),
+    "gguf-glm4_moe": Conversion(FAMILIES["glm4_moe"], flags=("--no-mtp",)),
+    "gguf-qwen4_exp": Conversion(FAMILIES["qwen4_exp"], flags=("--no-mtp",)),
 }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from . import checkpoint, fixtures, mtp, pictures
+from . import adapters, checkpoint, fixtures, mtp, pictures
 from .gguf_catalog import Conversion
 from .llama_cpp import LlamaCpp
 
@@ -28,7 +28,7 @@ def store_decoded(tools: LlamaCpp, conversion: Conversion, source: Path, quantiz
     Where each weight went is found by converting the weights' own numbers, so that nothing here
     repeats the engine's idea of the converter.
     """
-    tensors = {name: tensor.float() for name, tensor in checkpoint.read_tensors(source).items()}
+    tensors = checkpoint.dequantize(checkpoint.read_tensors(source))
     matrices = [name for name, tensor in tensors.items() if tensor.ndim > 1]
     sizes = [tensors[name].numel() for name in matrices]
     values = torch.cat([tensors[name].flatten() for name in matrices])
@@ -81,6 +81,7 @@ def write(tools: LlamaCpp, name: str, conversion: Conversion, root: Path) -> str
         store_decoded(tools, conversion, source, quantized)
         decoded = fixtures.read_back(fixture, model, source, rounded=True)
         summary = fixtures.write_answers(fixture, decoded, decoded, tokenizer, folder)
+        adapters.write(name, decoded, decoded, tokenizer, root.with_name("adapters"))
         if fixture.sees:
             for part, areas in [("image", IMAGE_AREAS), ("video", VIDEO_AREAS)]:
                 own = getattr(processor, f"{part}_processor")

@@ -71,12 +71,23 @@ def run_converter(arguments: list[str], is_older: bool) -> None:
     converter: Any = importlib.import_module("convert_hf_to_gguf")
     base: Any = importlib.import_module("conversion.base")
     qwen: Any = importlib.import_module("conversion.qwen")
-    chatglm: Any = importlib.import_module("conversion.chatglm")
-    glm: Any = importlib.import_module("conversion.glm")
     # It knows vocabularies by their hashes and special tokens, and the fixtures have their own.
     base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    for family in (qwen.QwenModel, chatglm.ChatGLMModel, glm.Glm4Model):
-        family.set_vocab = base.TextModel._set_vocab_gpt2
+    for module in ("chatglm", "deepseek", "gemma", "glm", "gpt_oss", "phi", "qwen"):
+        for family in vars(importlib.import_module(f"conversion.{module}")).values():
+            if isinstance(family, type) and issubclass(family, base.TextModel):
+                patched: Any = family
+                patched.set_vocab = base.TextModel._set_vocab_gpt2
+    read_config = base.ModelBase.load_hparams
+
+    # transformers renames Qwen3.8-Flash-Next's attention, and it knows only the published name.
+    def as_published(*given: Any) -> Any:
+        config = read_config(*given)
+        if kinds := config.get("layer_types"):
+            config["layer_types"] = [kind.replace("indexed_", "full_") for kind in kinds]
+        return config
+
+    base.ModelBase.load_hparams = staticmethod(as_published)
     if is_older:
         qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
     converter.logging.disable(converter.logging.WARNING)

@@ -1,5 +1,6 @@
 """Running a model in float32 with transformers."""
 
+import copy
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from . import checkpoint
+from . import checkpoint, packing
 from .fp8 import Fp8
 
 
@@ -27,23 +28,37 @@ def build(config: Any, weights: checkpoint.Tensors) -> Any:
         output_loading_info=True,
         experts_implementation="eager",
     )
-    if report["missing_keys"]:
-        raise ValueError(f"the checkpoint lacks {sorted(report['missing_keys'])}")
+    # An n-gram table's hashes follow from the config.
+    state = model.state_dict()
+    if missing := [name for name in report["missing_keys"] if state[name].is_floating_point()]:
+        raise ValueError(f"the checkpoint lacks {sorted(missing)}")
     return model.eval()
 
 
 def load(folder: Path, *, rounded: bool = True) -> Any:
-    """The model in `folder`, with any bitsandbytes or FP8 weights dequantized."""
-    stored = checkpoint.read_tensors(folder)
+    """The model in `folder`, with any quantized weights decoded."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return build(config, decoded_weights(folder, config, rounded=rounded))
+
+
+def decoded_weights(folder: Path, config: Any, *, rounded: bool) -> checkpoint.Tensors:
+    """Also takes the quantization out of `config`."""
+    stored = checkpoint.read_tensors(folder)
     if hasattr(config, "quantization_config"):
         method = config.quantization_config.get("quant_method")
         if method == "fp8":
             stored = Fp8(config.quantization_config["weight_block_size"]).dequantize(stored)
+        elif method in ("mxfp4", "compressed-tensors"):
+            stored = packing.unpack(stored, config.quantization_config)
         elif method != "bitsandbytes":
             raise ValueError(f"{folder} is quantized by {method}")
         del config.quantization_config
-    return build(config, checkpoint.dequantize(stored, rounded=rounded))
+    return checkpoint.dequantize(stored, rounded=rounded)
+
+
+def restarts(model: Any) -> bool:
+    """LongRoPE turns every position by the length so far, so `generate` drops its cache."""
+    return bool(model.config.get_text_config().rope_parameters.get("rope_type") == "longrope")
 
 
 def greedy(model: Any, prompt_ids: list[int], count: int, margin: float) -> Answer | None:
@@ -58,11 +73,18 @@ def greedy(model: Any, prompt_ids: list[int], count: int, margin: float) -> Answ
         ids, cache = [int(best.indices[0])], output.past_key_values
         answer.token_ids.extend(ids)
         answer.logprobs.append(float(best.values[0]))
+        if restarts(model):
+            ids, cache = prompt_ids + answer.token_ids, None
     return answer
 
 
 def score(model: Any, prompt_ids: list[int], token_ids: list[int], cache: Any = None) -> Any:
-    """The log-probability of each of `token_ids` after the prompt, from a single pass."""
+    """The log-probability of each of `token_ids` after the prompt."""
+    if restarts(model) and len(token_ids) > 1:
+        earlier = score(model, prompt_ids, token_ids[:-1], copy.deepcopy(cache))
+        return torch.cat(
+            [earlier, score(model, prompt_ids + token_ids[:-1], token_ids[-1:], cache)]
+        )
     logits = model(
         torch.tensor([prompt_ids + token_ids[:-1]]),
         cache=cache,

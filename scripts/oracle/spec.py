@@ -6,6 +6,7 @@ from typing import Literal
 from .checkpoint import Json
 from .fp8 import Fp8
 from .layouts import Layout
+from .packing import CompressedTensors, Mxfp4
 from .quantize import Quantization
 
 
@@ -17,6 +18,7 @@ class Fixture:
     dtype: str = "bfloat16"
     quantization: Quantization | None = None
     fp8: Fp8 | None = None
+    packing: Mxfp4 | CompressedTensors | None = None
     # For a mixture of experts: one tensor for each expert's matrix, or all of a layer's in two.
     experts: Literal["separate", "fused"] | None = None
     shard_bytes: int | None = None
@@ -32,6 +34,8 @@ class Fixture:
     config_entries: Json | None = None
     # The config of a vision tower; such a checkpoint also carries `mtp.*`.
     vision: Json | None = None
+    # The rest of a multimodal config whose pictures Sluice refuses.
+    around_text: Json | None = None
     # It has a preprocessor, a template that places pictures, and answers to them.
     sees: bool = False
     # Saved again as a text model, which drops the tower and keeps `model.language_model.`.

@@ -25,7 +25,8 @@ NORM_GAINS = {"post_self_attn_layernorm": 0.3, "post_mlp_layernorm": 0.3}
 
 def randomize(model: Any, generator: torch.Generator) -> None:
     tied = model.config.tie_word_embeddings
-    gains = HYBRID_GAINS if model.config.model_type.startswith("qwen3_5") else GAINS
+    family = model.config.model_type
+    gains = HYBRID_GAINS if family.startswith(("qwen3_5", "qwen3_next", "qwen4")) else GAINS
     for name, parameter in model.named_parameters():
         *_, module, kind = name.split(".")
         noise = torch.randn(parameter.shape, generator=generator)
@@ -47,7 +48,40 @@ def randomize(model: Any, generator: torch.Generator) -> None:
         else:
             gain = gains.get("lm_head" if tied and module == "embed_tokens" else module, 1.0)
             value = gain * noise / parameter[0].numel() ** 0.5
-        parameter.copy_(value)
+        parameter.copy_(in_family(family, name, value, noise))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            noise = torch.rand(buffer.shape, generator=generator)
+            buffer.copy_(0.3 * noise if name.endswith("bias") else 0.5 + 0.3 * noise)
+
+
+def in_family(family: str, name: str, value: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """What a family needs in place of the usual `value`."""
+    *_, module, kind = name.split(".")
+    if family == "gpt_oss":
+        # Gates reach the clamp at 7, and sinks take a good share.
+        own = {
+            "gate_up_proj": 3.5 * noise / len(noise[0]) ** 0.5 if noise.ndim == 3 else value,
+            "down_proj": 0.08 * value,
+            "gate_up_proj_bias": noise,
+            "down_proj_bias": 0.3 * noise,
+            "sinks": 2 + noise,
+        }
+        return own.get(kind, value)
+    if family.startswith("qwen4"):
+        # The n-grams would drown the blocks.
+        return {"block_inject_weight": 3, "down_proj": 3, "out_proj": 3}.get(module, 1) * value
+    if family.startswith("gemma"):
+        # Gemma 3's norms multiply by 1 + weight.
+        offset = float(family.startswith("gemma3"))
+        if module.startswith("post_") and "norm" in module:
+            return 0.8 * (value + offset) - offset
+        if name.endswith("model.norm.weight"):
+            return noise.sign() * (0.8 + 0.25 * noise.abs()) - offset
+        # Gemma 4 does not scale its scores.
+        if module == "q_norm" and not offset:
+            return torch.Tensor(1.5 * value / len(value) ** 0.5)
+    return value
 
 
 def prediction_head(model: Any, generator: torch.Generator) -> Tensors:

@@ -256,3 +256,19 @@ fn much_text_that_the_template_does_not_use_is_refused() {
     let answer = json!({"role": "assistant", "content": "A", "reasoning": "a".repeat(3 << 19)});
     assert!(try_write(&family("plain"), json!([answer]), json!({})).unwrap().contains('A'));
 }
+
+#[test]
+fn harmony_gets_one_call_and_one_text_in_a_turn() {
+    let mut messages = two_calls();
+    messages[1]["content"] = "Wait.".into();
+    messages[1]["reasoning_content"] = "Hm.".into();
+    let text = write("harmony", messages);
+    let parts = ["Hm.\n\nWait.<|end|>", "to=functions.up", "HIGH", "to=functions.down", "LOW"];
+    assert!(parts.map(|part| text.find(part).expect(&text)).is_sorted(), "{text}");
+}
+
+#[test]
+fn kimi_s_calls_are_named_by_their_ids() {
+    let text = write("named-ids", two_calls());
+    assert!(text.contains("LOW for functions.down:1, not functions.up:0"), "{text}");
+}

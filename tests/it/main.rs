@@ -1,5 +1,6 @@
 //! Sluice as its users meet it: the binary, and the library's public interface.
 
+mod adapters;
 mod bad_checkpoint;
 mod bad_options;
 mod batch;

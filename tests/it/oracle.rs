@@ -29,7 +29,7 @@ pub fn check(model: &str, case: &Case, report: &Value) {
     }
 }
 
-fn check_all(model: &str, expected: &Expected, options: &Options) {
+pub fn check_all(model: &str, expected: &Expected, options: &Options) {
     let mut engine = Engine::open(model, options).unwrap_or_else(|error| panic!("{model}: {error}"));
     assert!(!expected.cases.is_empty());
     for case in &expected.cases {

@@ -454,7 +454,6 @@ fn headers_and_ranges_are_read_without_a_download() {
 fn other_formats_are_named_in_folders_and_on_the_hub() {
     for (names, words) in [
         (&["mmproj-F16.gguf"][..], "no model in GGUF format"),
-        (&["adapter_config.json", "adapter_model.safetensors"], "merge_and_unload"),
         (&["config.json", "pytorch_model.bin"], "PyTorch pickles"),
         (&["config.json", "model-00001-of-00002.safetensors"], "download the index"),
         (&["model.safetensors"], "no config.json"),

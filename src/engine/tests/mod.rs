@@ -4,6 +4,7 @@
 mod cache;
 mod drafts;
 mod experts;
+mod families;
 mod faults;
 mod helped;
 mod memory;

@@ -4,7 +4,7 @@ use super::*;
 use crate::text::Message;
 
 /// Twelve of different lengths, which start with the same 40 tokens; every third is sampled.
-fn variations(folder: &Path) -> Vec<Request> {
+pub fn variations(folder: &Path) -> Vec<Request> {
     let base = request(folder, 40, 0);
     let Prompt::Raw(text) = &base.prompt else { unreachable!() };
     let vary = |index: usize| Request {

@@ -1,10 +1,13 @@
 //! Lists that a template changes in place, as Kimi's does with the ids of calls. minijinja's are fixed.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use minijinja::{
     Error, ErrorKind, State, Value,
-    value::{Enumerator, Object, ObjectRepr, ValueKind, from_args},
+    value::{Enumerator, Object, ObjectRepr, ValueKind, ValueOrKwargs, from_args},
 };
 
 use super::printing::invalid;
@@ -13,17 +16,15 @@ use super::printing::invalid;
 #[derive(Debug, Default)]
 struct Queue(Mutex<Vec<Value>>);
 
-pub fn namespace(state: &mut State, arguments: &[Value]) -> Result<Value, Error> {
-    let plain = Value::from_function(minijinja::functions::namespace);
-    let [fields] = arguments else { return plain.call(state, arguments) };
+pub fn namespace(fields: Option<ValueOrKwargs>) -> Result<Value, Error> {
+    let Some(fields) = fields else { return minijinja::functions::namespace(None) };
     let is_empty_list = |value: &Value| value.kind() == ValueKind::Seq && value.len() == Some(0);
     let field = |name: Value| {
         let value = fields.get_item(&name)?;
         Ok((name, if is_empty_list(&value) { Value::from_object(Queue::default()) } else { value }))
     };
-    let fields: std::collections::BTreeMap<_, _> =
-        fields.try_iter()?.map(field).collect::<Result<_, Error>>()?;
-    plain.call(state, &[Value::from_object(fields)])
+    let fields: BTreeMap<_, _> = fields.try_iter()?.map(field).collect::<Result<_, Error>>()?;
+    minijinja::functions::namespace(Some(Value::from_object(fields).into()))
 }
 
 impl Queue {
