@@ -62,7 +62,7 @@ pub fn host_work() -> Result<Vec<Work>> {
         magnitude: 1.0,
     };
     Ok(vec![
-        work("draw a token among 248,320", move || sampler.draw(&logits)),
+        work("draw a token among 248,320", move || sampler.draw(logits.clone())),
         work("rotary angles for 256 rows", move || {
             Vec::from_iter((0..256).flat_map(|row| rope.cos_sin([row; 3], false)))
         }),

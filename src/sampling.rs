@@ -1,6 +1,9 @@
 //! Draws a token from a row of logits.
 
-use std::{collections::HashSet, hash::BuildHasher};
+use std::{
+    collections::{HashMap, VecDeque},
+    hash::BuildHasher,
+};
 
 use crate::{
     checkpoint::Config,
@@ -27,6 +30,10 @@ pub struct Sampling {
     pub repeat_penalty: Option<f32>,
     /// Is subtracted from the logits of tokens in the answer.
     pub presence_penalty: Option<f32>,
+    /// Is subtracted from a token's logit for each time that it is in the answer.
+    pub frequency_penalty: Option<f32>,
+    /// The penalties look at so many of the latest tokens. By default, at all.
+    pub repeat_last_n: Option<u32>,
     /// The same seed gives the same answer. By default, a random one.
     pub seed: Option<u64>,
 }
@@ -45,7 +52,7 @@ impl Sampling {
             min_p: config.get("min_p")?,
             repeat_penalty: config.get("repetition_penalty")?,
             presence_penalty: config.get("presence_penalty")?,
-            seed: None,
+            ..Self::default()
         })
     }
 
@@ -56,6 +63,7 @@ impl Sampling {
             ("min-p", self.min_p, 0.0..=1.0),
             ("the repeat penalty", self.repeat_penalty, 0.01..=100.0),
             ("the presence penalty", self.presence_penalty, -100.0..=100.0),
+            ("the frequency penalty", self.frequency_penalty, -100.0..=100.0),
         ];
         for (name, value, range) in ranges {
             if let Some(value) = value.filter(|value| !range.contains(value)) {
@@ -78,8 +86,14 @@ pub struct Sampler {
     repeat_penalty: f32,
     presence_penalty: f32,
     seed: u64,
-    seen: HashSet<u32>,
-    answered: HashSet<u32>,
+    frequency_penalty: f32,
+    window: usize,
+    /// The tokens in the window, each with whether it is the answer's.
+    recent: VecDeque<(u32, bool)>,
+    /// How often each of them is there, of the prompt and of the answer.
+    counts: HashMap<u32, [u32; 2]>,
+    /// Is added to these tokens' logits.
+    pub bias: Vec<(u32, f32)>,
     position: u64,
 }
 
@@ -89,7 +103,7 @@ impl Sampler {
         // Asking for a filter of a model that decodes greedily means asking to sample.
         let filters = asked.top_k.is_some() || asked.top_p.is_some() || asked.min_p.is_some();
         let usual_temperature = model.temperature.filter(|&temperature| temperature > 0.0 || !filters);
-        Ok(Self {
+        let mut sampler = Self {
             temperature: asked.temperature.or(usual_temperature).unwrap_or(1.0),
             top_k: asked.top_k.or(model.top_k).unwrap_or(0) as usize,
             top_p: asked.top_p.or(model.top_p).unwrap_or(1.0),
@@ -97,31 +111,55 @@ impl Sampler {
             repeat_penalty: asked.repeat_penalty.or(model.repeat_penalty).filter(|&p| p > 0.0).unwrap_or(1.0),
             presence_penalty: asked.presence_penalty.or(model.presence_penalty).unwrap_or(0.0),
             seed: asked.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0)),
-            seen: prompt.iter().copied().collect(),
-            answered: HashSet::new(),
+            frequency_penalty: asked.frequency_penalty.unwrap_or(0.0),
+            window: asked.repeat_last_n.map_or(usize::MAX, |count| count as usize),
+            recent: VecDeque::new(),
+            counts: HashMap::new(),
+            bias: Vec::new(),
             position: prompt.len() as u64,
-        })
+        };
+        prompt.iter().for_each(|&token| sampler.remember(token, false));
+        Ok(sampler)
+    }
+
+    fn has_penalties(&self) -> bool {
+        self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
+    fn remember(&mut self, token: u32, is_answer: bool) {
+        if !self.has_penalties() {
+            return;
+        }
+        self.recent.push_back((token, is_answer));
+        self.counts.entry(token).or_default()[usize::from(is_answer)] += 1;
+        if self.recent.len() > self.window
+            && let Some((oldest, was_answer)) = self.recent.pop_front()
+        {
+            self.counts.entry(oldest).or_default()[usize::from(was_answer)] -= 1;
+        }
     }
 
     /// The most probable token is the answer, so the logits need not be read.
     pub fn is_plain_greedy(&self) -> bool {
-        self.temperature <= 0.0 && self.repeat_penalty == 1.0 && self.presence_penalty == 0.0
+        self.temperature <= 0.0 && !self.has_penalties() && self.bias.is_empty()
     }
 
     pub fn accept(&mut self, token: u32) {
-        self.seen.insert(token);
-        self.answered.insert(token);
+        self.remember(token, true);
         self.position += 1;
     }
 
     /// Adds Gumbel noise and takes the best. The noise is keyed by seed, position and token, so
     /// neither a batch nor a draft can change the draw.
-    pub fn draw(&self, logits: &[f32]) -> u32 {
-        let mut scores = logits.to_vec();
-        for &token in &self.seen {
+    pub fn draw(&self, mut scores: Vec<f32>) -> u32 {
+        for (&token, &[_, answered]) in self.counts.iter().filter(|(_, counts)| **counts != [0, 0]) {
             let Some(score) = scores.get_mut(token as usize) else { continue };
             *score = if *score < 0.0 { *score * self.repeat_penalty } else { *score / self.repeat_penalty };
-            *score -= if self.answered.contains(&token) { self.presence_penalty } else { 0.0 };
+            *score -=
+                self.presence_penalty * answered.min(1) as f32 + self.frequency_penalty * answered as f32;
+        }
+        for &(token, bias) in &self.bias {
+            scores.get_mut(token as usize).into_iter().for_each(|score| *score += bias);
         }
         let first_best = |best: (u32, f32), next: (u32, f32)| if next.1 > best.1 { next } else { best };
         let (best, top) = (0..).zip(scores.iter().copied()).fold((0, f32::MIN), first_best);
@@ -196,7 +234,7 @@ mod tests {
         for seed in 0..20_000 {
             let sampler =
                 Sampler::new(&Sampling { seed: Some(seed), ..asked }, &Sampling::default(), &[]).unwrap();
-            shares[sampler.draw(&PROBABILITIES.map(f32::ln)) as usize] += 1.0 / 20_000.0;
+            shares[sampler.draw(PROBABILITIES.map(f32::ln).into()) as usize] += 1.0 / 20_000.0;
         }
         shares
     }
@@ -228,13 +266,31 @@ mod tests {
         let greedy = Sampling { temperature: Some(0.0), ..Sampling::default() };
         let repeat = Sampler::new(&Sampling { repeat_penalty: Some(2.0), ..greedy }, &greedy, &[0]).unwrap();
         assert_eq!(
-            (repeat.draw(&[3.0, 2.0]), repeat.draw(&[-2.0, -3.0]), repeat.draw(&[5.0, 2.0])),
+            (repeat.draw(vec![3.0, 2.0]), repeat.draw(vec![-2.0, -3.0]), repeat.draw(vec![5.0, 2.0])),
             (1, 1, 0)
         );
         let mut presence =
             Sampler::new(&Sampling { presence_penalty: Some(1.5), ..greedy }, &greedy, &[0]).unwrap();
-        assert_eq!(presence.draw(&[3.0, 2.0]), 0);
+        assert_eq!(presence.draw(vec![3.0, 2.0]), 0);
         presence.accept(0);
-        assert_eq!(presence.draw(&[3.0, 2.0]), 1);
+        assert_eq!(presence.draw(vec![3.0, 2.0]), 1);
+    }
+
+    #[test]
+    fn the_frequency_penalty_grows_with_each_use_inside_the_window() {
+        let asked = Sampling {
+            temperature: Some(0.0),
+            frequency_penalty: Some(0.6),
+            repeat_last_n: Some(2),
+            ..Sampling::default()
+        };
+        let mut sampler = Sampler::new(&asked, &asked, &[0, 0]).unwrap();
+        let drawn = [0, 0, 1].map(|token| {
+            sampler.accept(token);
+            sampler.draw(vec![3.0, 1.9, 2.0])
+        });
+        assert_eq!(drawn, [0, 2, 0]);
+        sampler.bias = vec![(1, 5.0)];
+        assert_eq!(sampler.draw(vec![3.0, 1.9, 2.0]), 1);
     }
 }

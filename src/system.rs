@@ -90,3 +90,12 @@ pub fn peak_rss() -> u64 {
     unsafe { ProcessStatus::GetProcessMemoryInfo(Threading::GetCurrentProcess(), &mut counters, size) };
     counters.PeakWorkingSetSize as u64
 }
+
+/// glibc keeps what threads have freed, which after a model is a great deal.
+pub fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointer, and frees nothing that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

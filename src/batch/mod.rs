@@ -156,12 +156,13 @@ impl Batch<'_> {
         Ok(())
     }
 
-    fn submit(&mut self, line: &Line, fields: Fields) -> Result<(RequestId, Form), String> {
+    fn submit(&mut self, line: &Line, mut fields: Fields) -> Result<(RequestId, Form), String> {
         let model = self.engine.model.clone();
         let defaults = Defaults { model: &model, usual: self.usual, system: self.system, is_trusted: true };
+        let has_several = fields.shift_remove("n").is_some_and(|count| !count.is_null() && count != 1);
         let Question { request, form, unsupported } =
             read_question(fields, defaults, self.is_raw).map_err(|refusal| refusal.message)?;
-        for (name, _) in unsupported {
+        for name in unsupported.into_iter().map(|(name, _)| name).chain(has_several.then(|| "n".into())) {
             if self.ignored.insert(name.clone()) {
                 tracing::warn!("`{name}`, first on line {}, is not supported and is ignored", line.number);
             }

@@ -25,7 +25,11 @@ pub fn standardize(tensors: &mut BTreeMap<String, Tensor>, config: &Config) -> R
 
 /// Gemma 3 and Kimi K2.5 have a whole text model under `language_model.`.
 /// transformers 5.5 saved Qwen3.5 with `language_model.` repeated, and the tower beneath it.
+/// A model for embeddings is saved without the `model.` that a head would bring.
 fn unnested(name: &str) -> Option<String> {
+    if ["embed_tokens.", "layers.", "norm."].iter().any(|start| name.starts_with(start)) {
+        return Some(format!("model.{name}"));
+    }
     if let Some(rest) = name.strip_prefix("language_model.") {
         return Some(rest.strip_prefix("model.").map_or(rest.into(), |rest| format!("{TEXT_ROOT}.{rest}")));
     }

@@ -50,7 +50,7 @@ pub fn run(args: &Args) -> Outcome {
     }
     let mut results = Output::open(&args.output)?;
     let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
-    results.claim_for(&args.model.name(), &engine.model.identity.digest()?)?;
+    results.claim_for(&super::flags::public_name(&args.model.model), &engine.model.identity.digest()?)?;
 
     let mut progress = Progress::new();
     let mut on_progress = |tally: Tally| {

@@ -4,6 +4,7 @@ use super::prompt_flags::PromptFlags;
 use std::{num::NonZeroU32, path::PathBuf};
 
 use clap::Args;
+use serde_json::Value;
 
 use super::outcome::{Failure, INTERRUPT, Outcome};
 use crate::{
@@ -16,6 +17,8 @@ use crate::{
     plan::{Mode, PageCache},
     sampling::Sampling,
     size::Size,
+    small_file,
+    text::Constraint,
 };
 
 #[derive(Args)]
@@ -123,6 +126,15 @@ fn cpu_share(text: &str) -> Result<CpuShare, &'static str> {
     }
 }
 
+fn json_schema(text: &str) -> Result<Value, String> {
+    if text.trim_start().starts_with('{') {
+        return serde_json::from_str(text).map_err(|cause| format!("it is not JSON ({cause})"));
+    }
+    small_file::read_json(text.as_ref())
+        .map_err(|error| error.to_string())?
+        .ok_or("expected a JSON object, or a file that holds one".into())
+}
+
 fn rate(text: &str) -> Result<Size, String> {
     match text.trim_end_matches("/s").parse()? {
         Size(0) => Err("a rate must be more than 0".into()),
@@ -131,11 +143,47 @@ fn rate(text: &str) -> Result<Size, String> {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Memory and streaming")]
 pub struct ModelFlags {
     /// A folder, a GGUF file, or a Hugging Face id with :QUANT for GGUF
     #[arg(help_heading = None)]
     pub model: String,
+    #[command(flatten)]
+    pub loading: LoadingFlags,
+}
+
+impl ModelFlags {
+    pub fn options(&self) -> Options {
+        self.loading.options()
+    }
+}
+
+/// For others to see, who have no business knowing where a folder is.
+pub fn public_name(model: &str) -> String {
+    let folder = std::path::Path::new(model).canonicalize().ok();
+    let name = folder.and_then(|folder| Some(folder.file_name()?.to_string_lossy().into_owned()));
+    name.unwrap_or_else(|| model.into())
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Prompt cache")]
+pub struct PromptCacheFlags {
+    /// Keep what was computed of prompts in this folder, for later runs
+    #[arg(long, value_name = "DIR")]
+    prompt_cache: Option<PathBuf>,
+    /// The most that it may hold; the least recently used goes first
+    #[arg(long, value_name = "SIZE", default_value = "16GiB", requires = "prompt_cache")]
+    prompt_cache_size: Size,
+}
+
+impl PromptCacheFlags {
+    pub fn choice(&self) -> Option<(PathBuf, u64)> {
+        self.prompt_cache.clone().map(|folder| (folder, self.prompt_cache_size.0))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Memory and streaming")]
+pub struct LoadingFlags {
     /// The most tokens of prompt and answer [default: grow as needed]
     #[arg(short, long, value_name = "N")]
     pub context: Option<NonZeroU32>,
@@ -205,14 +253,7 @@ pub struct ModelFlags {
     hub: HubFlags,
 }
 
-impl ModelFlags {
-    /// For others to see, who have no business knowing where a folder is.
-    pub fn name(&self) -> String {
-        let folder = std::path::Path::new(&self.model).canonicalize().ok();
-        let name = folder.and_then(|folder| Some(folder.file_name()?.to_string_lossy().into_owned()));
-        name.unwrap_or_else(|| self.model.clone())
-    }
-
+impl LoadingFlags {
     pub fn options(&self) -> Options {
         Options {
             device: self.device.device.clone(),
@@ -258,6 +299,9 @@ pub struct AnswerFlags {
     /// Go on past end tokens
     #[arg(long)]
     ignore_eos: bool,
+    /// Hold the answer to a JSON schema, given as JSON or as a file; {} allows any JSON
+    #[arg(long, value_name = "JSON|FILE", value_parser = json_schema)]
+    json_schema: Option<Value>,
     #[command(flatten)]
     pub template: PromptFlags,
     #[command(flatten)]
@@ -285,6 +329,12 @@ struct SamplingFlags {
     /// Subtract from the logits of tokens in the answer
     #[arg(long, value_name = "X")]
     presence_penalty: Option<f32>,
+    /// Subtract from a token's logit for each time that it is in the answer
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f32>,
+    /// The penalties look at so many of the latest tokens [default: all]
+    #[arg(long, value_name = "N")]
+    repeat_last_n: Option<u32>,
     /// The same seed gives the same answer [default: a random one]
     #[arg(long)]
     seed: Option<u64>,
@@ -293,14 +343,42 @@ struct SamplingFlags {
 impl AnswerFlags {
     /// With an empty prompt.
     pub fn request(&self) -> Outcome<Request> {
-        let SamplingFlags { temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, seed } =
-            self.sampling;
-        let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, seed };
+        let SamplingFlags {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repeat_penalty,
+            presence_penalty,
+            frequency_penalty,
+            repeat_last_n,
+            seed,
+        } = self.sampling;
+        let sampling = Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repeat_penalty,
+            presence_penalty,
+            frequency_penalty,
+            repeat_last_n,
+            seed,
+        };
         sampling.check().map_err(|error| Failure::Usage(error.to_string()))?;
         let template_variables = self.template.variables();
         let max_tokens = self.max_tokens;
         let stop = self.stop.clone();
         let ignore_eos = self.ignore_eos;
-        Ok(Request { max_tokens, stop, ignore_eos, sampling, template_variables, ..Request::raw("") })
+        let constraint = Constraint { schema: self.json_schema.clone(), ..Constraint::default() };
+        Ok(Request {
+            max_tokens,
+            stop,
+            ignore_eos,
+            sampling,
+            template_variables,
+            constraint,
+            ..Request::raw("")
+        })
     }
 }

@@ -55,9 +55,9 @@ enum Command {
     /// Converse in the terminal
     #[command(after_help = "Example:\n  sluice chat MODEL --system \"Answer briefly.\" --no-think")]
     Chat(chat::Args),
-    /// Answer OpenAI-compatible HTTP requests
+    /// Answer HTTP requests in the APIs of OpenAI, Anthropic and ollama
     #[command(
-        after_help = "Examples:\n  sluice serve MODEL\n  sluice serve MODEL --host 0.0.0.0 --api-key SECRET"
+        after_help = "Examples:\n  sluice serve\n  sluice serve MODEL\n  sluice serve MODEL --host 0.0.0.0 --api-key SECRET"
     )]
     Serve(serve::Args),
     /// Download a model into the Hugging Face cache, and print its folder

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    flags::{AnswerFlags, ModelFlags},
+    flags::{AnswerFlags, ModelFlags, PromptCacheFlags},
     input,
     outcome::{Failure, INTERRUPT, Outcome},
     output::{self, Progress},
@@ -49,6 +49,8 @@ pub struct Args {
     answer: AnswerFlags,
     #[command(flatten)]
     model: ModelFlags,
+    #[command(flatten)]
+    prompt_cache: PromptCacheFlags,
     /// The prompt, which any files and then piped input follow [default: standard input]
     #[arg(value_name = "PROMPT", conflicts_with = "prompt", help_heading = None)]
     question: Option<String>,
@@ -87,7 +89,11 @@ pub fn run(args: Args) -> Outcome {
     }
     let start = Instant::now();
     let mut request = args.answer.request()?;
-    let options = Options { timeline: args.trace.is_some(), ..args.model.options() };
+    let options = Options {
+        timeline: args.trace.is_some(),
+        prompt_cache: args.prompt_cache.choice(),
+        ..args.model.options()
+    };
     let model = Model::locate(&args.model.model, &options)?;
     args.answer.template.check_against(&model.tokenizer)?;
     if !args.image.is_empty() || !args.video.is_empty() {

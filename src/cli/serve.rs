@@ -1,7 +1,8 @@
-//! `sluice serve`: answers OpenAI-compatible HTTP requests.
+//! `sluice serve`: answers HTTP requests.
 
 use std::{
     net::TcpListener,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -9,19 +10,31 @@ use axum::http::HeaderValue;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::{
-    flags::{AnswerFlags, ModelFlags},
+    flags::{AnswerFlags, LoadingFlags, PromptCacheFlags, public_name},
     outcome::{Failure, Outcome},
     output,
 };
 use crate::{
+    checkpoint::hub::LocalModel,
     engine::{Engine, Model, Options},
-    error::Error,
-    server::{self, Settings},
+    error::{Error, Result},
+    server::{self, Models, Offer, Settings},
     size::Size,
 };
 
+/// Where several models take turns.
+const USUAL_IDLE_TIME: Duration = Duration::from_secs(300);
+
 #[derive(clap::Args)]
 pub struct Args {
+    /// A folder, a GGUF file, or a Hugging Face id with :QUANT for GGUF [default: the downloaded model that a request names]
+    model: Option<String>,
+    /// Also offer the model folders and GGUF files in this folder; may be repeated
+    #[arg(long, value_name = "DIR", conflicts_with = "model")]
+    models_dir: Vec<PathBuf>,
+    /// Free the memory of a model that has not been used for so long, such as 90s, 5m or never [default: 5m, or never with a MODEL]
+    #[arg(long, value_name = "TIME", value_parser = idle_time)]
+    unload_after: Option<Duration>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -52,7 +65,9 @@ pub struct Args {
     #[command(flatten)]
     answer: AnswerFlags,
     #[command(flatten)]
-    model: ModelFlags,
+    loading: LoadingFlags,
+    #[command(flatten)]
+    prompt_cache: PromptCacheFlags,
 }
 
 fn origin(text: &str) -> Result<HeaderValue, &'static str> {
@@ -63,6 +78,20 @@ fn origin(text: &str) -> Result<HeaderValue, &'static str> {
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.01..=3600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.01 to 3600")
+}
+
+fn idle_time(text: &str) -> Result<Duration, &'static str> {
+    let span =
+        || format!("{text}s").parse::<jiff::SignedDuration>().or_else(|_| text.parse()).ok()?.try_into().ok();
+    (text == "never")
+        .then_some(Duration::MAX)
+        .or_else(span)
+        .ok_or("expected a time such as 90s, 5m or 2h, or never")
+}
+
+fn load(model: Model, options: &Options, start: Instant) -> Result<Engine> {
+    let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, options, start)?;
+    engine.prepare(1, 1).map(|()| engine)
 }
 
 /// Service managers stop a server so. The `ctrlc` crate would take SIGHUP with it, even under `nohup`.
@@ -99,15 +128,39 @@ pub fn run(args: &Args) -> Outcome {
         reuse_prefixes: true,
         paces_prefill: true,
         parallel: Some(args.parallel.into()),
-        ..args.model.options()
+        prompt_cache: args.prompt_cache.choice(),
+        ..args.loading.options()
     };
-    let model = Model::locate(&args.model.model, &options)?;
-    args.answer.template.check_against(&model.tokenizer)?;
-    let mut engine = Engine::load(model, &output::open_device(&options.device_choice())?, &options, start)?;
-    engine.prepare(1, 1)?;
+    let mut first = None;
+    let (offer, offered) = if let Some(address) = &args.model {
+        let model = Model::locate(address, &options)?;
+        args.answer.template.check_against(&model.tokenizer)?;
+        let engine = load(model, &options, start)?;
+        let local = engine.model.as_local(public_name(address), address.clone());
+        first = Some((local.clone(), engine));
+        (Offer::One(local), public_name(address))
+    } else {
+        if options.lora.is_some() || options.mtp_from.is_some() || options.revision.is_some() {
+            return Err(Failure::Usage(
+                "--lora, --mtp-from and --revision belong to one model; name it".into(),
+            ));
+        }
+        let offer = Offer::Many(args.models_dir.clone());
+        let count = offer.list(&options)?.len();
+        if count == 0 {
+            tracing::warn!("no model is downloaded yet; `sluice pull` adds one, even while the server runs");
+        }
+        (offer, format!("{count} model{}", if count == 1 { "" } else { "s" }))
+    };
+    // No request may start a download.
+    let options = Options { offline: true, ..options };
+    let open = &|local: &LocalModel| {
+        let start = Instant::now();
+        load(Model::locate(&local.address, &options)?, &options, start)
+    };
 
     let settings = Settings {
-        model_name: args.model.name(),
+        unload_after: args.unload_after.or(args.model.is_none().then_some(USUAL_IDLE_TIME)),
         api_key: args.api_key.clone(),
         origins: args.allow_origin.clone(),
         places: usize::from(args.parallel) + usize::from(args.queue),
@@ -117,6 +170,6 @@ pub fn run(args: &Args) -> Outcome {
         system: args.answer.template.system.clone(),
         usual,
     };
-    output::note(format_args!("serving {} at http://{address}/v1", settings.model_name));
-    Ok(server::serve(engine, socket, settings, &options.interrupt)?)
+    output::note(format_args!("serving {offered} at http://{address}/v1"));
+    Ok(server::serve(Models { offer, options: options.clone(), open, first }, socket, settings)?)
 }

@@ -40,6 +40,7 @@ pub fn run(args: Args) -> Outcome {
         None => input::read_prompt(args.file.as_deref(), MAX_TEXT_BYTES)?,
     };
     let ids = match args.template.prompt(&tokenizer, text, Vec::new()) {
+        Prompt::Tokens(ids) => ids,
         Prompt::Raw(text) if args.no_bos => tokenizer.encode_piece(&text)?,
         Prompt::Raw(text) => tokenizer.encode_prompt(&text)?,
         Prompt::Chat(messages) => {

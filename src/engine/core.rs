@@ -5,10 +5,13 @@ use std::{sync::Arc, time::Instant};
 use super::{drafter::DraftPlan, identity::Identity, model::Model, options::Options};
 use crate::{
     backend::{self, Device, DeviceInfo},
+    checkpoint::{Source, Tensors},
     error::Result,
+    kv::disk::{Digest, Folder, digest_of},
     model::Adapter,
+    plan::Planner,
     runtime::{PassSize, Runtime},
-    scheduler::{Policy, Scheduler},
+    scheduler::{Policy, PromptCache, Scheduler},
     trace::{Monitor, Trace},
     tune::tune_if_new,
     vision::Vision,
@@ -59,6 +62,11 @@ impl Engine {
         model.vision =
             Vision::find(model.repository.folder(), &model.config, &tensors, &planner, options.max_pixels)?
                 .map(Arc::new);
+        let prompt_cache = options.prompt_cache.as_ref().map(|(folder, most_bytes)| {
+            let model = cache_key(&model, &tensors, &planner, options)?;
+            Ok(PromptCache { folder: Folder::open(folder, *most_bytes)?, model })
+        });
+        let prompt_cache = prompt_cache.map_or(Ok(None), |cache: Result<_>| cache.map(Some))?;
         let trace = Arc::new(if options.timeline { Trace::with_timeline() } else { Trace::default() });
         let mut runtime =
             Runtime::new(device, Monitor { trace, interrupt: options.interrupt.clone() }, planner)?;
@@ -72,8 +80,10 @@ impl Engine {
             paces_prefill: options.paces_prefill,
             least_tokens: options.context.unwrap_or(0),
         };
+        let mut scheduler = Scheduler::new(runtime, policy, speculation, model.vision.clone());
+        scheduler.prompt_cache = prompt_cache;
         Ok(Self {
-            scheduler: Scheduler::new(runtime, policy, speculation, model.vision.clone()),
+            scheduler,
             model: Arc::new(model),
             load_seconds: start.elapsed().as_secs_f64(),
             submitted: 0,
@@ -102,6 +112,23 @@ impl Engine {
     pub(crate) fn runtime(&self) -> &Runtime {
         &self.scheduler.runtime
     }
+}
+
+/// All that decides the keys and values of some tokens. The weights' digest only samples them, so each file's
+/// length and time count too.
+fn cache_key(model: &Model, tensors: &Tensors, planner: &Planner, options: &Options) -> Result<Digest> {
+    let adapter = model.adapter.as_ref();
+    let all = tensors.iter().chain(adapter.map_or(&[][..], Adapter::tensors));
+    let files =
+        std::collections::BTreeSet::from_iter(all.filter_map(
+            |tensor| match &**tensor.span.source.stored() {
+                Source::File { path, bytes, modified } => Some((path.file_name(), bytes, modified)),
+                _ => None,
+            },
+        ));
+    let configs = (&model.config.fields, adapter.map(Adapter::settings));
+    let arithmetic = format!("{:?} {:?} {:?}", options.precision, options.cache_type, planner.cache.pools);
+    Ok(digest_of(&(env!("CARGO_PKG_VERSION"), model.identity.digest()?, files, configs, arithmetic)))
 }
 
 impl std::fmt::Debug for Engine {

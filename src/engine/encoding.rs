@@ -7,17 +7,19 @@ use super::{
 use crate::{
     error::{Error, Result},
     kv::common_length,
-    text::{Message, ReplyStart},
+    text::{Grammar, Grammars, Message, ReplyStart},
     vision::{Pictures, TextModel, no_tower},
 };
 
 /// No tokenizer packs more into a token, on average, so longer text is refused unread.
 const MAX_BYTES_PER_TOKEN: usize = 128;
 
+#[derive(Clone)]
 pub struct Encoded {
     pub ids: Vec<u32>,
     pub start: ReplyStart,
     pub pictures: Pictures,
+    pub grammar: Option<Grammar>,
 }
 
 impl Model {
@@ -45,19 +47,52 @@ impl Model {
             Some(counted) => self.check_length(counted, false),
             None => Ok(()),
         };
-        let (ids, start) = match &request.prompt {
+        let (mut ids, start, may_think) = match &request.prompt {
+            Prompt::Tokens(ids) => (ids.clone(), ReplyStart::default(), false),
             Prompt::Raw(text) => {
                 check_far_longer(text)?;
-                (self.tokenizer.encode_prompt(text)?, ReplyStart::default())
+                (self.tokenizer.encode_prompt(text)?, ReplyStart::default(), false)
             }
             Prompt::Chat(messages) => {
                 let prompt =
                     self.tokenizer.encode_chat_if(messages, &request.template_variables, check_far_longer)?;
-                (prompt.ids, prompt.start)
+                (prompt.ids, prompt.start, prompt.may_think)
             }
         };
+        if request.embeds && self.embedder()?.appends_end_token && matches!(request.prompt, Prompt::Raw(_)) {
+            ids.extend(self.tokenizer.end_token());
+        }
         self.check_length(ids.len(), false)?;
-        Ok(Encoded { ids, start, pictures: Pictures::default() })
+        let grammar =
+            request.constraint.binds(request.tools()).then(|| self.grammar(request, start, may_think));
+        Ok(Encoded { ids, start, pictures: Pictures::default(), grammar: grammar.transpose()? })
+    }
+
+    fn grammar(&self, request: &Request, start: ReplyStart, may_think: bool) -> Result<Grammar> {
+        let mut format = self.tokenizer.reply_format(!request.tools().is_empty());
+        format.has_headers &= matches!(request.prompt, Prompt::Chat(_));
+        let lark = request.constraint.lark(&format, start, may_think, request.tools())?;
+        let grammars = self.grammars.get_or_init(|| {
+            let ends = [&self.end_tokens[..], &self.turn_end_tokens].concat();
+            Grammars::new(&self.tokenizer, &self.grammar_tags(), &ends).map_err(|error| error.to_string())
+        });
+        grammars.as_ref().map_err(|problem| Error::Unsupported(problem.clone()))?.compile(lark)
+    }
+
+    /// The special tokens that an answer with a grammar shows.
+    pub(super) fn grammar_tags(&self) -> Vec<&'static str> {
+        [false, true].map(|has_tools| self.tokenizer.reply_format(has_tools).tags(true)).concat()
+    }
+
+    /// How much of a chat prompt any other conversation with its system messages and tools will start with.
+    pub fn shared_by_others(&self, request: &Request, prompt: &[u32]) -> Option<usize> {
+        let Prompt::Chat(messages) = &request.prompt else { return None };
+        let system = messages.iter().take_while(|message| message.role == "system").cloned();
+        let other = Vec::from_iter(system.chain([Message::user("?")]));
+        Some(common_length(
+            &self.tokenizer.encode_chat(&other, &request.template_variables).ok()?.ids,
+            prompt,
+        ))
     }
 
     /// Completes what [`Self::encode_text`] gave. `heed` may end the work between pictures.

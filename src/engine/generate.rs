@@ -11,10 +11,10 @@ use super::{
 };
 use crate::{
     draft::RequestId,
-    error::Result,
+    error::{Error, Result},
     model::unknown_token,
     sampling::Sampler,
-    scheduler::{Answer, Event, FinishReason, Job, Notice, Rules},
+    scheduler::{Answer, Event, FinishReason, Job, Notice, Pooler, Rules},
     system,
     text::{PieceStream, ReplyReader, StopScanner},
 };
@@ -76,17 +76,33 @@ impl Engine {
     }
 
     /// Queues a request whose prompt has been encoded, with its pictures.
-    pub(crate) fn submit(&mut self, request: &Request, prompt: Encoded) -> Result<RequestId> {
+    pub(crate) fn submit(&mut self, request: &Request, mut prompt: Encoded) -> Result<RequestId> {
         let vocabulary = self.runtime().planner.program.vocabulary();
         if let Some(&token) = prompt.ids.iter().find(|&&token| token >= vocabulary) {
             return Err(unknown_token(token, vocabulary.into()));
         }
+        if let Some((token, _)) = request.logit_bias.iter().find(|(token, _)| *token >= vocabulary) {
+            return Err(Error::InvalidInput(format!(
+                "`logit_bias` names token {token}, but the model has only {vocabulary}"
+            )));
+        }
         let id = RequestId(self.submitted);
-        let answer = Answer::new(answer_rules(&self.model, request, &prompt)?);
+        let answer = Answer::new(answer_rules(&self.model, request, &mut prompt)?);
         let mut job = Job::new(id, prompt.ids, prompt.pictures, answer);
-        if self.scheduler.policy.keeps_prefixes && self.runtime().kv.shape.is_recurrent() {
+        let shape = &self.runtime().kv.shape;
+        if self.scheduler.policy.keeps_prefixes && shape.is_recurrent() {
             job.turn_snapshot = self.model.kept_by_next_turn(request, job.prompt_tokens);
         }
+        if self.scheduler.prompt_cache.is_some() {
+            job.picture_digests = job.pictures.digests();
+            if shape.is_recurrent() || shape.shortest_window().is_some() {
+                job.shared_start = self.model.shared_by_others(request, &job.tokens);
+            }
+        }
+        if request.embeds {
+            job.pooler = Some(Pooler::new(self.model.embedder()?.pooling));
+        }
+        job.add_forced()?;
         self.scheduler.submit(job);
         self.submitted += 1;
         Ok(id)
@@ -132,6 +148,8 @@ impl Engine {
         job.tokens.truncate(job.prompt_tokens);
         job.pictures.restore_placeholders(&mut job.tokens);
         Ok(Report {
+            stop_string: job.answer.stop_string(),
+            thinking_tokens: job.answer.thinking_tokens,
             text: job.answer.text,
             finish_reason: job.answer.finish_reason.unwrap_or(FinishReason::Length),
             prompt_ids: job.tokens,
@@ -165,16 +183,14 @@ impl Engine {
     }
 }
 
-fn answer_rules(model: &Model, request: &Request, prompt: &Encoded) -> Result<Rules> {
+fn answer_rules(model: &Model, request: &Request, prompt: &mut Encoded) -> Result<Rules> {
     let tokenizer = &model.tokenizer;
     let is_chat = matches!(request.prompt, Prompt::Chat(_));
     let has_tools = !request.tools().is_empty();
-    let format = tokenizer.reply_format(has_tools);
-    let mut tags = Vec::new();
-    if is_chat {
-        tags.extend(format.thinking);
-        tags.extend(format.layout_tokens);
-        tags.extend(format.call_tokens.iter().filter(|_| has_tools));
+    let mut format = tokenizer.reply_format(has_tools);
+    let mut tags = if is_chat { format.tags(has_tools) } else { Vec::new() };
+    if prompt.grammar.is_some() {
+        (format, tags) = (format.only_as_written(), model.grammar_tags());
     }
     let context = if is_chat && !prompt.start.is_continued { &[] } else { &prompt.ids[..] };
     let stream = PieceStream {
@@ -184,13 +200,16 @@ fn answer_rules(model: &Model, request: &Request, prompt: &Encoded) -> Result<Ru
         scanner: StopScanner::new(&request.stop),
     };
     let mut end_tokens = Vec::from_iter(request.stop.iter().filter_map(|stop| tokenizer.special_token(stop)));
-    if !request.ignore_eos {
+    if !request.ignore_eos || prompt.grammar.is_some() {
         end_tokens.extend(&model.end_tokens);
-        end_tokens.extend(model.turn_end_tokens.iter().filter(|_| is_chat));
+        end_tokens.extend(model.turn_end_tokens.iter().filter(|_| is_chat || prompt.grammar.is_some()));
     }
     let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(model.context as usize - prompt.ids.len());
+    let mut sampler = Sampler::new(&request.sampling, &model.sampling, &prompt.ids)?;
+    sampler.bias.clone_from(&request.logit_bias);
     Ok(Rules {
-        sampler: Sampler::new(&request.sampling, &model.sampling, &prompt.ids)?,
+        sampler,
+        grammar: prompt.grammar.take(),
         stream,
         end_tokens,
         max_tokens,

@@ -1,7 +1,9 @@
 //! Tells one model's weights from another's, and notices when their files change.
 
+use std::{collections::BTreeMap, time::SystemTime};
+
 use crate::{
-    checkpoint::{FileReader, Span, Tensor},
+    checkpoint::{FileReader, Source, Span, Tensor},
     error::Result,
     random::mix,
 };
@@ -43,6 +45,16 @@ impl Identity {
                 files.read_all(sample)?.iter().fold(hash, |hash, &byte| mix(hash.wrapping_add(byte.into())));
         }
         Ok(format!("{hash:016x}"))
+    }
+
+    /// Of all its files, and of the newest.
+    pub fn size_and_time(&self) -> (u64, SystemTime) {
+        let files = BTreeMap::from_iter(self.files.iter().filter_map(|span| match &**span.source.stored() {
+            Source::File { path, bytes, modified } => Some((path, (*bytes, *modified))),
+            _ => None,
+        }));
+        let newest = files.values().filter_map(|file| file.1).max();
+        (files.values().map(|file| file.0).sum(), newest.unwrap_or(SystemTime::UNIX_EPOCH))
     }
 
     /// Fails if a file is gone, or has changed since its header was read.

@@ -2,6 +2,7 @@
 
 mod core;
 mod drafter;
+mod embedding;
 mod encoding;
 mod generate;
 mod helper;

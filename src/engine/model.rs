@@ -1,15 +1,23 @@
 //! All that is known of a model before its weights are downloaded or a GPU is opened.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+};
 
 use super::{
+    embedding::Embedder,
     identity::Identity,
     options::Options,
     sources::{self, Sources},
 };
 use crate::{
     backend::Device,
-    checkpoint::{Config, Tensors, gguf::Companions, hub::Repository},
+    checkpoint::{
+        Config, Tensors,
+        gguf::Companions,
+        hub::{LocalModel, Repository},
+    },
     compress::{Compression, Compressor},
     error::{Error, Result},
     model::{self, Adapter, Weights},
@@ -17,8 +25,8 @@ use crate::{
     program::Program,
     quant::Format,
     sampling::Sampling,
-    scheduler::Policy,
-    text::Tokenizer,
+    scheduler::expected_length,
+    text::{Grammars, Tokenizer},
     vision::Vision,
 };
 
@@ -41,6 +49,9 @@ pub struct Model {
     /// Likewise.
     pub identity: Identity,
     compressor: Compressor,
+    /// Made for the first request with a schema.
+    pub(super) grammars: OnceLock<Result<Grammars, String>>,
+    embedder: Result<Embedder, String>,
 }
 
 impl Model {
@@ -63,7 +74,16 @@ impl Model {
         // A fine-tune may have its own template, or more tokens.
         let own_tokenizer = adapter.as_ref().and_then(Adapter::tokenizer_folder);
         let tokenizer = own_tokenizer.map_or_else(|| sources.take_tokenizer(&repository), Tokenizer::open)?;
-        let Sources { config, generation, companions, .. } = sources;
+        let Sources { mut config, generation, companions, .. } = sources;
+        // A model whose embeddings cannot be made may still answer.
+        let embedder = match Embedder::read(repository.folder(), &config, &generation) {
+            Ok(embedder) => embedder.ok_or("this model has no pooling config, so it makes no embeddings; use one such as Qwen3-Embedding".into()),
+            Err(error) => Err(error.to_string().replace(&*repository.folder().to_string_lossy(), "")),
+        };
+        if embedder.is_ok() {
+            // Such a checkpoint may have no head.
+            config.fields.insert("tie_word_embeddings".into(), true.into());
+        }
         let mut end_tokens = generation.token_ids("eos_token_id")?;
         // A fine-tune's configs often name only its base model's.
         end_tokens.extend(tokenizer.end_token());
@@ -86,7 +106,26 @@ impl Model {
             vision: None,
             identity: Identity::default(),
             compressor,
+            grammars: OnceLock::new(),
+            embedder,
         })
+    }
+
+    /// An engine must have loaded it.
+    pub fn as_local(&self, name: String, address: String) -> LocalModel {
+        let (bytes, modified) = self.identity.size_and_time();
+        LocalModel {
+            name,
+            address,
+            bytes,
+            modified,
+            is_gguf: self.config.is_gguf,
+            context: Some(self.context),
+        }
+    }
+
+    pub fn embedder(&self) -> Result<Embedder> {
+        self.embedder.clone().map_err(Error::Unsupported)
     }
 
     /// The tensors to run, compressed first if the options ask for it.
@@ -162,6 +201,6 @@ impl Model {
     }
 
     pub fn tokens_to_expect(&self, prompt_tokens: usize, max_tokens: usize) -> u32 {
-        self.context.min(Policy::expected_length(prompt_tokens, max_tokens))
+        self.context.min(expected_length(prompt_tokens, max_tokens))
     }
 }

@@ -103,6 +103,8 @@ pub struct Options {
     /// Set this from any thread to end the current call with [`Error::Interrupted`]. Clear it
     /// before the next.
     pub interrupt: Arc<AtomicBool>,
+    /// Its folder, and the most bytes that it may take.
+    pub(crate) prompt_cache: Option<(PathBuf, u64)>,
     pub(crate) page_cache: PageCache,
     pub(crate) timeline: bool,
     /// Even `--mode auto` selects an adapter.

@@ -14,6 +14,12 @@ use crate::{
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
+    /// The one at which it ended.
+    #[serde(skip)]
+    pub(crate) stop_string: Option<String>,
+    /// Counted only where the reply is parted.
+    #[serde(skip)]
+    pub(crate) thinking_tokens: usize,
     /// The answer.
     pub text: String,
     /// Why it ended.

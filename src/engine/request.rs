@@ -2,12 +2,17 @@
 
 use serde_json::{Map, Value};
 
-use crate::{media::Media, sampling::Sampling, text::Message};
+use crate::{
+    media::Media,
+    sampling::Sampling,
+    text::{Constraint, Message},
+};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
     Raw(String),
     Chat(Vec<Message>),
+    Tokens(Vec<u32>),
 }
 
 /// A prompt, and how to answer it.
@@ -29,6 +34,11 @@ pub struct Request {
     pub(crate) alternatives: Option<usize>,
     /// Reports a chat answer in pieces. Stop strings then apply to its content alone.
     pub(crate) parts_reply: bool,
+    pub(crate) constraint: Constraint,
+    /// Is added to these tokens' logits.
+    pub(crate) logit_bias: Vec<(u32, f32)>,
+    /// Asks for the prompt's embedding, and no answer.
+    pub(crate) embeds: bool,
 }
 
 impl Request {
@@ -62,6 +72,9 @@ impl Request {
             template_variables: Map::new(),
             alternatives: None,
             parts_reply: false,
+            constraint: Constraint::default(),
+            logit_bias: Vec::new(),
+            embeds: false,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use super::{
     allocator::{Allocator, Holder},
     layer::UnitCopy,
-    prefixes::{Hit, Prefixes},
+    prefixes::{Hit, Prefixes, needed_pages},
     sequence::{DraftNode, Sequence, SequenceId},
 };
 use crate::{
@@ -100,6 +100,19 @@ impl KvCache {
     pub fn open_empty(&mut self, tokens: u32) -> SequenceId {
         let id = self.open(&[], tokens);
         self.get_mut(id).is_long = self.shape.is_long(tokens as usize);
+        id
+    }
+
+    /// A new sequence of this length, with units of its own for the caller to fill.
+    pub fn open_unwritten(&mut self, length: u32, expected_length: u32, is_long: bool) -> SequenceId {
+        let id = self.open(&[], expected_length);
+        let (sequence, pools) = self.parts(id);
+        (sequence.length, sequence.is_long) = (length, is_long);
+        for (number, pool, allocator) in pools.filter(|(_, pool, _)| !pool.is_recurrent()) {
+            let needed = needed_pages(pool, length as usize);
+            sequence.units[number].resize(needed.start, NO_PAGE);
+            sequence.units[number].resize_with(needed.end, || allocator.allocate(Holder::Sequence));
+        }
         id
     }
 

@@ -74,7 +74,7 @@ impl Layer {
         if old.segments.is_empty() { Ok(()) } else { backends.main.release_buffers() }
     }
 
-    fn locate(&self, unit: u32) -> (&Segment, u64) {
+    pub fn locate(&self, unit: u32) -> (&Segment, u64) {
         let segment = &self.segments[self.segments.partition_point(|segment| segment.first_unit <= unit) - 1];
         (segment, u64::from(unit - segment.first_unit) * self.pool.unit_bytes())
     }

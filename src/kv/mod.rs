@@ -2,6 +2,7 @@
 
 mod allocator;
 mod cache;
+pub mod disk;
 mod layer;
 mod prefixes;
 mod sequence;
@@ -11,6 +12,6 @@ mod tests;
 
 pub use cache::{Growth, KvCache};
 pub use layer::UnitCopy;
-pub use prefixes::common_length;
+pub use prefixes::{common_length, needed_pages};
 pub use sequence::{Sequence, SequenceId};
 pub use store::KvStore;

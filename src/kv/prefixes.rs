@@ -61,7 +61,7 @@ pub struct Prefixes {
 }
 
 /// The entries whose units a pool needs, to go on after so many tokens.
-fn needed(pool: Pool, length: usize) -> std::ops::Range<usize> {
+pub fn needed_pages(pool: Pool, length: usize) -> std::ops::Range<usize> {
     let end = length.div_ceil(PAGE);
     match pool {
         Pool::States { .. } => end.saturating_sub(1)..end,
@@ -123,7 +123,8 @@ impl Prefixes {
         let mut pools = Vec::from_iter(pools.iter().enumerate());
         pools.sort_by_key(|(_, pool)| !pool.is_recurrent());
         pools.into_iter().all(|(number, &pool)| {
-            (ends_entry || !pool.is_recurrent()) && needed(pool, length).rev().all(|depth| has(number, depth))
+            (ends_entry || !pool.is_recurrent())
+                && needed_pages(pool, length).rev().all(|depth| has(number, depth))
         })
     }
 
@@ -132,7 +133,7 @@ impl Prefixes {
         self.clock += 1;
         let mut tables = Vec::new();
         for (number, &pool) in pools.iter().enumerate() {
-            let needed = needed(pool, hit.length);
+            let needed = needed_pages(pool, hit.length);
             let mut table = vec![NO_PAGE; if pool.is_recurrent() { 0 } else { needed.start }];
             for hash in &hit.path[needed] {
                 if let Some(held) = self.entries.get_mut(hash).and_then(|entry| entry.held[number].as_mut()) {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::layer::{Home, Layer, UnitCopy};
 use crate::{
-    backend::{Backends, Buffer, Place, Processor, kernel::Segment},
+    backend::{Backends, Buffer, Place, Processor, Read, kernel::Segment},
     error::Result,
     plan::{CacheShape, Plan, Pool},
     size::MIB,
@@ -139,6 +139,39 @@ impl KvStore {
     ) -> Result<()> {
         let staging = self.staging_for(layer, processor);
         staging.map_or(Ok(()), |staging| staging.copy_each_to(backends, &self.layers[layer], units))
+    }
+
+    /// Where these units of each pool lie, layer by layer, and their size.
+    fn places<'a>(
+        &'a self,
+        units: &'a [Vec<u32>],
+    ) -> impl Iterator<Item = (Processor, &'a Buffer, u64, usize)> {
+        self.layers.iter().zip(&self.shape.layers).flat_map(|(layer, &pool)| {
+            let bytes = self.shape.pools[pool].unit_bytes() as usize;
+            let places = units[pool].iter().map(|&unit| layer.locate(unit));
+            places.map(move |(segment, offset)| (layer.home.processor(), &segment.buffer, offset, bytes))
+        })
+    }
+
+    /// `units` are by pool.
+    pub fn read(&self, backends: &mut Backends, units: &[Vec<u32>]) -> Result<Vec<u8>> {
+        let mut content = vec![0; self.places(units).map(|place| place.3).sum()];
+        for reader in backends.processors() {
+            let mut unread = &mut content[..];
+            let reads = self.places(units).filter_map(|(processor, source, offset, bytes)| {
+                let target = unread.split_off_mut(..bytes)?;
+                (processor == reader).then_some(Read { source, offset, target })
+            });
+            backends.of(reader).read(&mut Vec::from_iter(reads))?;
+        }
+        Ok(content)
+    }
+
+    /// Takes what [`Self::read`] gave for as many units.
+    pub fn write(&self, backends: &mut Backends, units: &[Vec<u32>], mut content: &[u8]) -> Result<()> {
+        self.places(units).try_for_each(|(processor, target, offset, bytes)| {
+            backends.of(processor).write(target, offset, content.split_off(..bytes).unwrap_or_default())
+        })
     }
 
     #[cfg(test)]

@@ -84,6 +84,10 @@ pub fn program(config: &Config, has: HasTensor) -> Result<Program> {
     family(config, has)
 }
 
+pub fn is_known(model_type: &str) -> bool {
+    FAMILIES.iter().any(|(name, _)| *name == model_type)
+}
+
 /// The program for these tensors, none of whose layers it may leave out.
 pub fn program_for(config: &Config, tensors: &Tensors) -> Result<Program> {
     let mut program = program(config, &|name| tensors.find(name).is_some())?;

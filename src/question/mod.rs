@@ -1,6 +1,7 @@
 //! Requests and answers in OpenAI's words, for the server and for the lines of a batch.
 
 pub mod answers;
+mod constraints;
 mod json;
 mod messages;
 mod parameters;

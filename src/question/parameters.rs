@@ -1,9 +1,9 @@
 //! Each parameter is used, known to change nothing, or named as unsupported.
 
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
-use super::{messages, refusal::Refusal};
+use super::{constraints, messages, refusal::Refusal};
 use crate::{
     engine::{Model, Prompt, Request},
     sampling::Sampling,
@@ -13,7 +13,22 @@ use crate::{
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-const HARMLESS: [&str; 11] = [
+const MAX_ANSWERS: usize = 16;
+const HARMLESS: &[&str] = &[
+    "prompt_cache_options",
+    "keep_alive",
+    "verbosity",
+    "id_slot",
+    "n_keep",
+    // These tune only samplers that must be off.
+    "dry_base",
+    "dry_allowed_length",
+    "dry_penalty_last_n",
+    "dry_sequence_breakers",
+    "xtc_threshold",
+    "mirostat_tau",
+    "mirostat_eta",
+    "dynatemp_exponent",
     "model",
     "user",
     "metadata",
@@ -40,6 +55,7 @@ pub struct Form {
     pub streams_usage: bool,
     pub has_logprobs: bool,
     pub most_calls: usize,
+    pub answers: usize,
 }
 
 pub struct Question {
@@ -106,6 +122,11 @@ impl Parameters {
                 .or(self.take("repetition_penalty")?)
                 .or(usual.repeat_penalty),
             presence_penalty: self.take("presence_penalty")?.or(usual.presence_penalty),
+            frequency_penalty: self.take("frequency_penalty")?.or(usual.frequency_penalty),
+            repeat_last_n: match self.count("repeat_last_n")? {
+                Some(count) => count.map(|count| count.min(u32::MAX.into()) as u32),
+                None => usual.repeat_last_n,
+            },
             seed: seed.map(|seed| seed as u64).or(usual.seed),
         };
         sampling.check()?;
@@ -135,32 +156,20 @@ impl Parameters {
         }
     }
 
-    /// Those that the model may call. It is shown no others.
-    fn tools(&mut self, model: &Model) -> Result<Vec<Value>, Refusal> {
-        let tools: Vec<Value> = self.take("tools")?.unwrap_or_default();
-        match self.take("tool_choice")?.unwrap_or(json!("auto")).as_str() {
-            Some("auto") => {}
-            Some("none") => return Ok(Vec::new()),
-            _ => {
-                return Err(Refusal::unsupported(
-                    "tool_choice",
-                    "no call can be forced, so send \"auto\" or \"none\"",
-                ));
+    /// OpenAI's object, or llama.cpp's list of pairs, in which `false` bans a token.
+    fn logit_bias(&mut self) -> Result<Vec<(u32, f32)>, Refusal> {
+        let entry = |token: Option<u32>, bias: &Value| {
+            let bias = if *bias == false { Some(-100.0) } else { bias.as_f64() };
+            token.zip(bias.filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32))
+        };
+        let entries = match self.take("logit_bias")?.unwrap_or(json!({})) {
+            Value::Object(all) => all.iter().map(|(token, bias)| entry(token.parse().ok(), bias)).collect(),
+            Value::Array(all) => {
+                all.iter().map(|pair| entry(u32::deserialize(&pair[0]).ok(), &pair[1])).collect()
             }
-        }
-        if tools.iter().any(|tool| tool["type"] != "function" || !tool["function"]["name"].is_string()) {
-            return Err(Refusal::invalid("tools", "must be of the type \"function\", each with a name"));
-        }
-        if tools.iter().any(|tool| tool["function"]["strict"] == true) {
-            return Err(Refusal::unsupported(
-                "tools.function.strict",
-                "arguments are not held to their schema",
-            ));
-        }
-        if !tools.is_empty() && !model.tokenizer.takes_tools() {
-            return Err(Refusal::unsupported("tools", "this model's chat template has no place for them"));
-        }
-        Ok(tools)
+            _ => None,
+        };
+        entries.ok_or_else(|| Refusal::invalid("logit_bias", "must give token ids numbers from -100 to 100"))
     }
 
     fn chat(&mut self, defaults: Defaults, request: &mut Request, form: &mut Form) -> Result<(), Refusal> {
@@ -180,24 +189,17 @@ impl Parameters {
             _ => {}
         }
         if let Some(effort) = self.take::<String>("reasoning_effort")? {
-            let (name, value) = match effort.as_str() {
-                "none" => ("enable_thinking", false.into()),
-                _ => ("reasoning_effort", effort.into()),
-            };
-            if !defaults.model.tokenizer.template_reads(name) && value != false {
-                return Err(Refusal::unsupported(
-                    "reasoning_effort",
-                    "this model's chat template has no levels",
-                ));
-            }
-            variables.insert(name.into(), value);
+            constraints::set_effort(&effort, &defaults.model.tokenizer, variables)?;
         }
-        let tools = self.tools(defaults.model)?;
+        let mut tools = self.take("tools")?.unwrap_or_default();
+        request.constraint.calls =
+            constraints::choose_tools(&mut tools, self.take("tool_choice")?, &defaults.model.tokenizer)?;
         if !tools.is_empty() {
             variables.insert("tools".into(), tools.into());
         }
         if self.take("parallel_tool_calls")? == Some(false) {
             form.most_calls = 1;
+            request.constraint.allows_one_call_only = true;
         }
         request.alternatives = match (self.take("logprobs")?, self.alternatives("top_logprobs")?) {
             (Some(true), count) => Some(count.unwrap_or(0)),
@@ -211,12 +213,12 @@ impl Parameters {
         let refusal = |name: &str, value: &Value| {
             let neutral = match name {
                 _ if value.is_null() || HARMLESS.contains(&name) => return None,
-                "n" | "best_of" => json!(1),
-                "frequency_penalty" => json!(0),
-                "logit_bias" => json!({}),
-                "echo" => json!(false),
+                "best_of" | "typical_p" | "tfs_z" | "length_penalty" => json!(1),
+                "dry_multiplier" | "xtc_probability" | "mirostat" | "dynatemp_range" | "top_a"
+                | "min_tokens" | "min_keep" | "n_probs" | "top_logprobs" => json!(0),
+                "top_n_sigma" => json!(-1),
+                "echo" | "background" | "penalize_newline" => json!(false),
                 "suffix" => json!(""),
-                "response_format" => json!({"type": "text"}),
                 "modalities" => json!(["text"]),
                 _ => return Some(Refusal::unsupported(name, "leave it out")),
             };
@@ -242,6 +244,7 @@ impl Question {
                 .is_some_and(|all| all["include_usage"] == true),
             has_logprobs: false,
             most_calls: usize::MAX,
+            answers: 1,
         };
         if endpoint == Endpoint::Chat {
             given.chat(defaults, &mut request, &mut form)?;
@@ -253,6 +256,17 @@ impl Question {
             request.max_tokens = count.map(|count| count as usize);
         }
         request.sampling = given.sampling(request.sampling)?;
+        request.logit_bias = given.logit_bias()?;
+        if let Some(format) = given.take("response_format")? {
+            request.constraint.schema = constraints::schema(format)?;
+        }
+        if let Some(schema) = given.take::<Value>("json_schema")? {
+            request.constraint.schema = Some(schema);
+        }
+        form.answers = given.take("n")?.unwrap_or(1);
+        if !(1..=MAX_ANSWERS).contains(&form.answers) {
+            return Err(Refusal::invalid("n", format!("must be from 1 to {MAX_ANSWERS}")));
+        }
         request.stop.extend(given.stops()?);
         request.ignore_eos = given.take("ignore_eos")?.unwrap_or(request.ignore_eos);
         form.has_logprobs = request.alternatives.is_some();

@@ -30,6 +30,16 @@ impl Refusal {
         }
     }
 
+    /// Only the log gets the cause, which may hold a path.
+    pub fn unloadable(model: &str, cause: &Error) -> Self {
+        tracing::warn!("cannot load {model}: {cause}");
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "unavailable",
+            format!("{model} cannot be loaded; the server's log says why"),
+        )
+    }
+
     pub fn object(&self) -> Value {
         let kind = match self.status.as_u16() {
             429 => "rate_limit_error",

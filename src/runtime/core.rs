@@ -100,6 +100,15 @@ impl Runtime {
         self.backends.main.monitor()
     }
 
+    /// These units of each pool, in every layer. There must be a plan with room for them.
+    pub fn read_cache(&mut self, units: &[Vec<u32>]) -> Result<Vec<u8>> {
+        self.store.read(&mut self.backends.both(), units)
+    }
+
+    pub fn write_cache(&mut self, units: &[Vec<u32>], content: &[u8]) -> Result<()> {
+        self.store.write(&mut self.backends.both(), units, content)
+    }
+
     pub fn division(&self) -> Option<&Division> {
         match &self.memory {
             Memory::Loaded(loaded) => Some(&loaded.division),

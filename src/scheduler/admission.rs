@@ -2,7 +2,7 @@
 
 use super::{
     job::{Job, Running},
-    queue::{Policy, Scheduler},
+    queue::Scheduler,
 };
 use crate::kv::common_length;
 
@@ -55,24 +55,26 @@ impl Scheduler {
     fn start(&mut self, place: usize) -> bool {
         let job = &self.waiting[place];
         let seen = self.runtime.kv.find(job.reusable_tokens()).seen;
-        let sequence = self
-            .runtime
-            .kv
-            .open(job.reusable_tokens(), Policy::expected_length(job.tokens.len(), job.answer.tokens_left()));
+        let mut sequence = self.runtime.kv.open(job.reusable_tokens(), job.expected_length());
         let has_room = self.running.is_empty()
             || self.runtime.has_room_for(self.running.len() + 1, self.policy.retention());
         let Some(mut job) = has_room.then(|| self.waiting.remove(place)).flatten() else {
             self.runtime.kv.close(sequence);
             return false;
         };
+        let is_new = job.started.is_none();
+        let mut pauses = Vec::new();
+        if let Some(cache) = self.prompt_cache.as_ref().filter(|_| job.pooler.is_none()) {
+            pauses = cache.restore(&mut self.runtime, &mut job, &mut sequence, self.policy.retention());
+        }
         let computed = self.runtime.kv.get(sequence).length as usize;
         // A prefix that has come twice without being usable will likely come again.
         let shared_snapshot =
             Some(seen).filter(|&seen| seen >= computed + WORTH_SHARING && self.needs_snapshot(&job));
-        if job.started.is_none() {
-            job.reused = computed;
+        if is_new {
+            job.reused = computed.min(job.prompt_tokens);
         }
-        self.running.push(Running { job, sequence, computed, shared_snapshot });
+        self.running.push(Running { job, sequence, computed, shared_snapshot, pauses });
         true
     }
 }

@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use crate::{
     backend::kernel::Summary,
-    error::Result,
+    error::{Error, Result},
     sampling::{Sampler, keep_best},
-    text::{Ending, Piece, PieceStream},
+    text::{Ending, Grammar, Piece, PieceStream},
 };
 
 /// Why an answer ended.
@@ -30,6 +30,7 @@ pub struct Rules {
     pub alternatives: Option<usize>,
     /// The reply is reported in pieces.
     pub parts_reply: bool,
+    pub grammar: Option<Grammar>,
 }
 
 /// A token that was drawn and the most probable ones, each with its log-probability.
@@ -53,11 +54,16 @@ pub struct Answer {
     end_tokens: Vec<u32>,
     stream: PieceStream,
     shown_bytes: usize,
+    grammar: Option<Grammar>,
+    /// Up to the last that showed any thinking.
+    pub thinking_tokens: usize,
+    /// Why its grammar could not go on. That ends no other answer.
+    pub failure: Option<Error>,
 }
 
 impl Answer {
     pub fn new(rules: Rules) -> Self {
-        let Rules { sampler, stream, end_tokens, max_tokens, alternatives, parts_reply } = rules;
+        let Rules { sampler, stream, end_tokens, max_tokens, alternatives, parts_reply, grammar } = rules;
         Self {
             token_ids: Vec::new(),
             logprobs: Vec::new(),
@@ -71,6 +77,9 @@ impl Answer {
             end_tokens,
             stream,
             shown_bytes: 0,
+            grammar,
+            thinking_tokens: 0,
+            failure: None,
         }
     }
 
@@ -80,36 +89,86 @@ impl Answer {
 
     /// Whether a row's summary is not enough to draw from.
     pub fn needs_logits(&self) -> bool {
-        !self.sampler.is_plain_greedy() || self.alternatives.unwrap_or(0) > 0
+        !self.sampler.is_plain_greedy() || self.alternatives.unwrap_or(0) > 0 || self.grammar.is_some()
     }
 
     /// Draws the next token. `logits` may be empty unless it [needs](Self::needs_logits) them.
     pub fn advance(&mut self, summary: &Summary, logits: &[f32]) -> Result<u32> {
-        let token = if self.needs_logits() { self.sampler.draw(logits) } else { summary.best };
-        let logit = logits.get(token as usize).copied().unwrap_or(summary.best_logit);
+        let token = match self.choose(summary, logits) {
+            Ok(token) => token,
+            Err(error) => return self.fail(error).map(|()| summary.best),
+        };
         if self.end_tokens.contains(&token) {
             return self.finish(FinishReason::Stop).map(|()| token);
         }
+        let mut alternatives = Vec::new();
+        if let Some(count) = self.alternatives {
+            alternatives.extend((0..).zip(logits.iter().map(|&logit| summary.logprob(logit))));
+            keep_best(&mut alternatives, count);
+        }
+        let logit = logits.get(token as usize).copied().unwrap_or(summary.best_logit);
+        self.push(Choice { drawn: (token, summary.logprob(logit)), alternatives }).map(|()| token)
+    }
+
+    fn choose(&mut self, summary: &Summary, logits: &[f32]) -> Result<u32> {
+        if self.sampler.is_plain_greedy()
+            && self.grammar.as_mut().is_none_or(|grammar| grammar.allows(summary.best))
+        {
+            return Ok(summary.best);
+        }
+        let mut scores = logits.to_vec();
+        self.grammar.iter_mut().try_for_each(|grammar| grammar.mask(&mut scores))?;
+        Ok(self.sampler.draw(scores))
+    }
+
+    /// Adds the tokens that the grammar leaves no choice about, and gives them. They are certain, so their
+    /// log-probability is 0.
+    pub fn add_forced(&mut self) -> Result<&[u32]> {
+        let start = self.token_ids.len();
+        let grammar = self.grammar.as_mut().filter(|_| self.finish_reason.is_none());
+        for token in grammar.map(Grammar::forced).unwrap_or_default() {
+            if self.finish_reason.is_none() {
+                let alternatives = Vec::from_iter((self.alternatives > Some(0)).then_some((token, 0.0)));
+                self.push(Choice { drawn: (token, 0.0), alternatives })?;
+            }
+        }
+        Ok(&self.token_ids[start..])
+    }
+
+    fn fail(&mut self, error: Error) -> Result<()> {
+        self.failure = Some(error);
+        self.finish(FinishReason::Length)
+    }
+
+    fn push(&mut self, choice: Choice) -> Result<()> {
+        let (token, logprob) = choice.drawn;
+        if let Some(Err(error)) = self.grammar.as_mut().map(|grammar| grammar.accept(token)) {
+            return self.fail(error);
+        }
         self.sampler.accept(token);
         self.token_ids.push(token);
-        self.logprobs.push(summary.logprob(logit));
-        if let Some(count) = self.alternatives {
-            let mut alternatives =
-                Vec::from_iter((0..).zip(logits.iter().map(|&logit| summary.logprob(logit))));
-            keep_best(&mut alternatives, count);
-            self.choices.push(Choice { drawn: (token, summary.logprob(logit)), alternatives });
-        }
+        self.logprobs.push(logprob);
+        self.choices.extend(self.alternatives.map(|_| choice));
         let pieces = self.stream.push(token)?;
         self.add(pieces);
         if self.stream.scanner.has_stopped() {
             self.finish_reason = Some(FinishReason::Stop);
+        } else if self.grammar.as_ref().is_some_and(Grammar::is_complete) {
+            self.finish(FinishReason::Stop)?;
         } else if self.token_ids.len() == self.max_tokens {
             self.finish(FinishReason::Length)?;
         }
-        Ok(token)
+        Ok(())
+    }
+
+    pub fn stop_string(&self) -> Option<String> {
+        self.stream.scanner.found().map(str::to_owned)
     }
 
     fn add(&mut self, pieces: Vec<Piece>) {
+        if pieces.iter().any(|piece| matches!(piece, Piece::Thinking(_))) {
+            self.thinking_tokens = self.token_ids.len();
+        }
         self.text.extend(pieces.iter().map(Piece::text));
         if let Some(unheard) = &mut self.pieces {
             unheard.extend(pieces);

@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use super::{
+    answer::FinishReason,
     job::{Event, Listener, Notice, Running},
+    pooling::Pooler,
     queue::Scheduler,
 };
 use crate::{
@@ -107,7 +109,12 @@ impl Scheduler {
         let accepted = verify(&mut forward, &mut self.running, &shares, decoded, drafter.as_deref_mut())?;
         for (&(place, rows), output) in shares.prefilling.iter().zip(prefilled) {
             let running = &mut self.running[place];
-            drafter.iter_mut().for_each(|drafter| drafter.observe(running.job.id, &output.hidden));
+            match &mut running.job.pooler {
+                Some(pooler) => pooler.add(&output.hidden, rows, running.computed == 0),
+                None => {
+                    drafter.iter_mut().for_each(|drafter| drafter.observe(running.job.id, &output.hidden))
+                }
+            }
             advance_prefill(&mut forward, running, rows, output, publishes)?;
         }
 
@@ -116,6 +123,11 @@ impl Scheduler {
             Cost::of(start.elapsed().as_secs_f64(), &counts, forward.plan().dense.buckets.total_bytes());
         let is_warm = warm_up == self.runtime.device.warm_up_count();
         self.learn(&shares, accepted, cost, is_warm);
+        for &(place, _) in &shares.prefilling {
+            if self.running[place].pauses.contains(&self.running[place].computed) {
+                self.save(place, true);
+            }
+        }
         Ok(())
     }
 
@@ -225,7 +237,9 @@ fn execute(
             },
             None => {
                 let later_rows = job.tokens.len() - computed - rows;
-                let logits = if later_rows == 0 { Logits::Last } else { Logits::None };
+                let hidden_rows = job.pooler.as_ref().map_or(hidden_rows, Pooler::rows);
+                let logits =
+                    if later_rows == 0 && job.pooler.is_none() { Logits::Last } else { Logits::None };
                 Run {
                     hidden_rows: hidden_rows.saturating_sub(later_rows).min(rows),
                     ..Run::new(*sequence, &job.tokens[*computed..][..rows], logits)
@@ -268,7 +282,7 @@ fn verify(
             drafter.iter_mut().for_each(|drafter| {
                 drafter.observe(job.id, &output.hidden[row * hidden_width..][..hidden_width])
             });
-            node = tree.child(node, job.draw(output, row)?);
+            node = job.draw(output, row)?.and_then(|token| tree.child(node, token));
         }
         *computed += path.len();
         job.passes += 1;
@@ -294,11 +308,15 @@ fn advance_prefill(
     let Running { job, sequence, computed, .. } = running;
     job.passes += usize::from(job.drawn > 0);
     job.pictures.forget_before(*computed);
-    if publishes || is_snapshot {
+    if publishes && job.drawn == 0 || is_snapshot {
         forward.kv.publish(*sequence, &job.tokens[..*computed], is_snapshot);
     }
-    if *computed == job.tokens.len() {
-        job.draw(output, 0)?;
+    match job.pooler {
+        _ if *computed < job.tokens.len() => Ok(()),
+        Some(_) => {
+            job.first_token = Some(Instant::now());
+            job.answer.finish(FinishReason::Stop)
+        }
+        None => job.draw(output, 0).map(drop),
     }
-    Ok(())
 }

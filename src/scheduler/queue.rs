@@ -5,15 +5,13 @@ use std::{collections::VecDeque, sync::Arc};
 use super::{
     job::{Job, Running},
     prefill::PrefillBudget,
+    prompt_cache::PromptCache,
 };
 use crate::{
     draft::{RequestId, Speculation},
     runtime::{Retention, Runtime},
     vision::Vision,
 };
-
-/// A request's first plan has room for so much of the answer.
-const EXPECTED_ANSWER_TOKENS: usize = 256;
 
 #[derive(Clone, Copy)]
 pub struct Policy {
@@ -30,17 +28,13 @@ impl Policy {
     pub fn retention(&self) -> Retention {
         Retention { least_tokens: self.least_tokens, fills_spare_memory: self.keeps_prefixes }
     }
-
-    /// The tokens to reserve for a prompt and the start of its answer.
-    pub fn expected_length(prompt_tokens: usize, max_tokens: usize) -> u32 {
-        (prompt_tokens + max_tokens.min(EXPECTED_ANSWER_TOKENS)) as u32
-    }
 }
 
 pub struct Scheduler {
     pub runtime: Runtime,
     pub policy: Policy,
     pub speculation: Option<Speculation>,
+    pub prompt_cache: Option<PromptCache>,
     pub(super) vision: Option<Arc<Vision>>,
     pub(super) waiting: VecDeque<Job>,
     /// The oldest first.
@@ -61,6 +55,7 @@ impl Scheduler {
             runtime,
             policy,
             speculation,
+            prompt_cache: None,
             vision,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -100,6 +95,9 @@ impl Scheduler {
 
     /// Takes a job out of the running. What it computed is cached for later ones if it `is_sound`.
     pub(super) fn retire(&mut self, place: usize, is_sound: bool) -> Job {
+        if is_sound {
+            self.save(place, false);
+        }
         let Running { job, sequence, computed, .. } = self.running.remove(place);
         // Those that wait may start as it did, which is cached already, but hardly with its answer.
         if is_sound && self.policy.keeps_prefixes && computed > 0 {
@@ -114,6 +112,19 @@ impl Scheduler {
         self.may_admit = true;
         self.tidy();
         job
+    }
+
+    /// A failure costs only the entry.
+    pub(super) fn save(&mut self, place: usize, with_state: bool) {
+        let running = &self.running[place];
+        if let Some(cache) = self
+            .prompt_cache
+            .as_ref()
+            .filter(|_| running.job.pooler.is_none() && self.runtime.plan().is_some())
+            && let Err(error) = cache.save(&mut self.runtime, running, with_state)
+        {
+            tracing::debug!("the prompt is not cached: {error}");
+        }
     }
 
     fn tidy(&mut self) {

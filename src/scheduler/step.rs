@@ -37,7 +37,7 @@ impl Scheduler {
         while let Some(running) = self.running.get_mut(place) {
             emit(&mut running.job, listener);
             if running.job.is_finished() {
-                ended.push((running.job.id, Ok(self.retire(place, true))));
+                ended.push((running.job.id, conclude(self.retire(place, true), listener)));
             } else if self.runtime.kv.get(running.sequence).is_long
                 != self.runtime.kv.shape.is_long(running.job.tokens.len())
             {
@@ -101,6 +101,13 @@ impl Scheduler {
         };
         Some((self.retire(last, false).id, Err(failure)))
     }
+}
+
+fn conclude(mut job: Job, listener: Listener) -> Result<Job> {
+    if let Some(pooler) = job.pooler.take() {
+        listener(job.id, Notice::Embedding(pooler.finish()?));
+    }
+    job.answer.failure.take().map_or(Ok(job), Err)
 }
 
 fn emit(job: &mut Job, listener: Listener) {

@@ -39,11 +39,13 @@ pub async fn admit(
         return Err(Refusal::new(StatusCode::FORBIDDEN, "origin_not_allowed", message));
     }
     if let Some(key) = server.settings.api_key.as_ref().filter(|_| request.uri().path() != "/health") {
-        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        let is_right = |(scheme, token): (&[u8], &[u8])| {
-            scheme.eq_ignore_ascii_case(b"bearer ") && bool::from(token.ct_eq(key.as_bytes()))
-        };
-        if !given.is_some_and(is_right) {
+        let bearer =
+            headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        let bearer =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, token)| token);
+        // Anthropic's clients send it so.
+        let plain = headers.get("x-api-key").map(HeaderValue::as_bytes);
+        if !bearer.into_iter().chain(plain).any(|token| token.ct_eq(key.as_bytes()).into()) {
             let message = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
             return Err(Refusal::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
         }

@@ -1,81 +1,115 @@
 //! Sends an answer as it is computed, and fills every silence with something that clients skip.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Json,
     body::Body,
-    http::{StatusCode, header},
+    http::header,
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::{
-    sync::mpsc::UnboundedReceiver,
+    sync::{OwnedSemaphorePermit, mpsc::UnboundedReceiver},
     time::{Instant, timeout_at},
 };
 
-use super::{transcript::Transcript, worker::News};
-use crate::{error::Error, question::Refusal};
+use super::{
+    apis::{Api, Writer},
+    record::Record,
+    worker::News,
+};
+use crate::{engine::Report, error::Error, question::Refusal, text::Piece};
 
 /// A stream's status waits so long for an error that it could still carry.
 const STREAM_DELAY: Duration = Duration::from_secs(1);
 
-/// Dropping it, as the loss of the connection does, cancels the request.
-struct Delivery {
-    transcript: Transcript,
-    news: UnboundedReceiver<News>,
-    keep_alive: Duration,
-    is_over: bool,
+/// How one request is answered.
+pub struct Manner {
+    pub api: Api,
+    pub writer: Box<dyn Writer>,
+    pub streams: bool,
+    pub most_calls: usize,
 }
 
-pub async fn respond(
-    transcript: Transcript,
-    news: UnboundedReceiver<News>,
-    keep_alive: Duration,
-) -> Result<Response, Refusal> {
-    let streams = transcript.streams();
-    let mut delivery = Delivery { transcript, news, keep_alive, is_over: false };
-    let mut first = delivery.framed(delivery.transcript.opening());
-    first += &delivery.next(if streams { STREAM_DELAY.min(keep_alive) } else { keep_alive }).await?;
-    let body = if delivery.is_over {
-        Body::from(first)
-    } else {
-        Body::from_stream(stream::iter([Ok(first)]).chain(stream::unfold(delivery, Delivery::further)))
-    };
-    let kind = if streams { "text/event-stream" } else { "application/json" };
-    Ok(([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], body).into_response())
+/// Dropping it, as the loss of the connection does, cancels the request.
+pub struct Delivery {
+    pub manner: Manner,
+    pub news: UnboundedReceiver<(usize, News)>,
+    pub keep_alive: Duration,
+    pub record: Arc<Record>,
+    /// For each of the request's answers: the calls that it has made, and its report.
+    pub answers: Vec<(usize, Option<Report>)>,
+    pub is_over: bool,
+    pub _place: Arc<OwnedSemaphorePermit>,
 }
 
 impl Delivery {
-    fn framed(&self, objects: Vec<Value>) -> String {
-        let frame = |object: &Value| match self.transcript.streams() {
-            true => format!("data: {object}\n\n"),
-            false => object.to_string(),
+    pub async fn respond(mut self) -> Result<Response, Refusal> {
+        let Manner { api, streams, .. } = self.manner;
+        let opening = self.manner.writer.opening();
+        let mut first = self.framed(&opening);
+        first +=
+            &self.next(if streams { STREAM_DELAY.min(self.keep_alive) } else { self.keep_alive }).await?;
+        let body = if self.is_over {
+            Body::from(first)
+        } else {
+            Body::from_stream(stream::iter([Ok(first)]).chain(stream::unfold(self, Self::further)))
         };
-        objects.iter().map(frame).collect()
+        let kind = if streams { api.stream_type() } else { "application/json" };
+        Ok(([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], body).into_response())
+    }
+
+    /// Nothing, unless it streams.
+    fn framed(&self, objects: &[Value]) -> String {
+        objects.iter().filter(|_| self.manner.streams).map(|object| self.manner.api.frame(object)).collect()
     }
 
     /// What to send next, within so long.
     async fn next(&mut self, patience: Duration) -> Result<String, Refusal> {
         let deadline = Instant::now() + patience;
-        let streams = self.transcript.streams();
         while let Ok(news) = timeout_at(deadline, self.news.recv()).await {
-            match news.ok_or(Error::Interrupted)? {
-                News::Choices(choices) => self.transcript.add_choices(choices),
-                News::Pieces(pieces) => match self.transcript.add_pieces(pieces) {
-                    chunks if chunks.is_empty() => {}
-                    chunks => return Ok(self.framed(chunks)),
-                },
-                News::Finished(report) => {
-                    let objects = self.transcript.finish(&*report?);
-                    self.is_over = true;
-                    return Ok(self.framed(objects) + if streams { "data: [DONE]\n\n" } else { "" });
-                }
+            let (index, news) = news.ok_or(Error::Interrupted)?;
+            match self.hear(index, news)? {
+                text if text.is_empty() => {}
+                text => return Ok(text),
             }
         }
+        let Manner { api, streams, writer, .. } = &mut self.manner;
         // JSON may start with any number of blanks.
-        Ok(if streams { ": keep-alive\n\n" } else { "\n" }.into())
+        Ok(if *streams {
+            writer.heartbeat().map_or(api.filler().into(), |event| api.frame(&event))
+        } else {
+            "\n".into()
+        })
+    }
+
+    fn hear(&mut self, index: usize, news: News) -> Result<String, Refusal> {
+        let Manner { api, streams, writer, most_calls } = &mut self.manner;
+        let mut objects = Vec::new();
+        match news {
+            News::Choices(choices) => writer.add_choices(index, choices),
+            News::Embedding(vector) => writer.add_embedding(index, vector),
+            News::Pieces(pieces) => {
+                for mut piece in pieces {
+                    if let Piece::Calls(calls, _) = &mut piece {
+                        calls.truncate(*most_calls - self.answers[index].0);
+                        self.answers[index].0 += calls.len();
+                    }
+                    objects.extend(writer.add(index, &piece));
+                }
+            }
+            News::Finished(report) => self.answers[index].1 = Some(*report?),
+        }
+        if self.answers.iter().any(|answer| answer.1.is_none()) {
+            return Ok(self.framed(&objects));
+        }
+        self.is_over = true;
+        let reports = Vec::from_iter(self.answers.iter_mut().filter_map(|answer| answer.1.take()));
+        self.record.add_reports(&reports);
+        let last = writer.finish(&reports);
+        let end = api.stream_end();
+        Ok(if *streams { self.framed(&last) + end } else { last.iter().map(Value::to_string).collect() })
     }
 
     /// Once the status is sent, a stream can still hold an error. A whole answer can only break off,
@@ -86,8 +120,10 @@ impl Delivery {
         }
         let text = self.next(self.keep_alive).await.or_else(|refusal| {
             self.is_over = true;
-            if self.transcript.streams() {
-                return Ok(self.framed(vec![refusal.object()]));
+            self.record.set_status(refusal.status);
+            let Manner { api, streams, writer, .. } = &mut self.manner;
+            if *streams {
+                return Ok(api.frame(&writer.failure(&refusal).unwrap_or_else(|| api.error(&refusal))));
             }
             tracing::warn!("an answer broke off: {}", refusal.object()["error"]["message"]);
             Err(std::io::ErrorKind::Other.into())
@@ -96,13 +132,10 @@ impl Delivery {
     }
 }
 
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let advice = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => Some([(header::RETRY_AFTER, "5")]),
-            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
-            _ => None,
-        };
-        (self.status, advice, Json(self.object())).into_response()
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        if !self.is_over {
+            self.record.set_abandoned();
+        }
     }
 }

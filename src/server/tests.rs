@@ -17,7 +17,7 @@ fn health_and_requests_fail_once_the_device_is_lost() {
     let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", socket.local_addr().unwrap());
     let settings = Settings {
-        model_name: "model".into(),
+        unload_after: None,
         api_key: None,
         origins: Vec::new(),
         places: 2,
@@ -27,8 +27,16 @@ fn health_and_requests_fail_once_the_device_is_lost() {
         system: None,
         usual: Request::raw(""),
     };
-    let interrupt = options.interrupt.clone();
-    let server = std::thread::spawn(move || serve(engine, socket, settings, &interrupt));
+    let local = engine.model.as_local("model".into(), String::new());
+    let own = options.clone();
+    let server = std::thread::spawn(move || {
+        let open = &|_: &_| Err(Error::Interrupted);
+        serve(
+            Models { offer: Offer::One(local.clone()), options: own, open, first: Some((local, engine)) },
+            socket,
+            settings,
+        )
+    });
     let client = ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().new_agent();
     let statuses = || {
         let answer =

@@ -41,6 +41,8 @@ pub struct Chat {
 pub struct Written {
     pub text: String,
     pub start: ReplyStart,
+    /// The model thinks, and the prompt has not closed its thinking for it.
+    pub may_think: bool,
     conversation: Variables,
 }
 
@@ -59,6 +61,10 @@ impl Chat {
         let roles = ["system", "user", "assistant", "tool"].into_iter();
         chat.roles_with_parts = roles.filter(|role| chat.takes_parts(role)).collect();
         Ok(chat)
+    }
+
+    pub fn thinks(&self) -> bool {
+        self.format.has_headers || self.template.mentions(self.format.thinking[1])
     }
 
     pub fn takes_tools(&self) -> bool {
@@ -151,7 +157,8 @@ impl Chat {
             Some(last) => last.content.trim_start().starts_with(opening) && !last.content.contains(closing),
             None => text.trim_end().ends_with(opening),
         };
-        Ok(Written { text, start: ReplyStart { is_thinking, is_continued }, conversation })
+        let may_think = self.thinks() && !text.trim_end().ends_with(closing);
+        Ok(Written { text, start: ReplyStart { is_thinking, is_continued }, may_think, conversation })
     }
 
     /// Only the template can write control tokens.

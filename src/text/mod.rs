@@ -2,6 +2,7 @@
 
 mod chat;
 mod decoder;
+mod grammar;
 mod guard;
 mod history;
 mod message;
@@ -18,6 +19,7 @@ mod chat_tests;
 mod tests;
 
 pub use chat::CONTINUE;
+pub use grammar::{Calls, Constraint, Grammar, Grammars};
 pub use message::Message;
 pub use reply::{Ending, Piece, Reply, ReplyReader, ReplyStart, ToolCall};
 pub use stop::StopScanner;

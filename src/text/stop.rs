@@ -9,14 +9,15 @@ pub struct StopScanner {
     held: String,
     /// The parts of `held` that count toward a stop string, but are never passed on.
     hidden: Vec<Range<usize>>,
-    stopped: bool,
+    /// Its place among the stops.
+    found: Option<usize>,
 }
 
 impl StopScanner {
     /// Empty stop strings are ignored.
     pub fn new(stops: &[String]) -> Self {
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Self { stops, held: String::new(), hidden: Vec::new(), stopped: false }
+        Self { stops, held: String::new(), hidden: Vec::new(), found: None }
     }
 
     /// Whether a stop string has this special token in it.
@@ -25,17 +26,23 @@ impl StopScanner {
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.stopped
+        self.found.is_some()
+    }
+
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|place| self.stops[place].as_str())
     }
 
     /// The text that is now safe to print. The match that starts first is dropped with all that follows it.
     pub fn push(&mut self, text: &str) -> String {
-        if self.stopped {
+        if self.has_stopped() {
             return String::new();
         }
         self.held += text;
-        if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.stopped = true;
+        let matches =
+            self.stops.iter().enumerate().filter_map(|(place, stop)| Some((self.held.find(stop)?, place)));
+        if let Some((start, place)) = matches.min() {
+            self.found = Some(place);
             self.held.truncate(start);
             return self.flush();
         }

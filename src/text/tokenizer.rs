@@ -24,6 +24,7 @@ const TOKENS_FROM_A_CUT: usize = 64;
 pub struct ChatPrompt {
     pub ids: Vec<u32>,
     pub start: ReplyStart,
+    pub may_think: bool,
 }
 
 /// A broken template's fault is kept for whoever uses it, since raw prompts still work.
@@ -84,6 +85,22 @@ impl Tokenizer {
         [false, true]
             .into_iter()
             .any(|has_tools| self.chat(has_tools).is_ok_and(|chat| chat.template.reads(variable)))
+    }
+
+    /// Whether the chat template has this word as a string of its own.
+    pub fn template_quotes(&self, word: &str) -> bool {
+        let is_quoted = |chat: &Chat| {
+            ['"', '\''].iter().any(|quote| chat.template.mentions(&format!("{quote}{word}{quote}")))
+        };
+        self.chat(false).is_ok_and(is_quoted)
+    }
+
+    pub(super) fn pipeline(&self) -> &Arc<tokenizers::Tokenizer> {
+        &self.vocabulary
+    }
+
+    pub fn thinks(&self) -> bool {
+        self.chat(false).is_ok_and(Chat::thinks)
     }
 
     /// Whether tools can be shown to the model. A broken template says why not when it is used.
@@ -173,7 +190,7 @@ impl Tokenizer {
         let written = self.write_chat(messages, variables)?;
         check(&written.text)?;
         let ids = self.chat(has_tools(variables))?.encode(&self.vocabulary, &written)?;
-        Ok(ChatPrompt { ids, start: written.start })
+        Ok(ChatPrompt { ids, start: written.start, may_think: written.may_think })
     }
 
     pub fn encode_chat(&self, messages: &[Message], variables: &Variables) -> Result<ChatPrompt> {

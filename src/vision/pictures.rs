@@ -7,6 +7,7 @@ use std::{
 };
 
 use crate::{
+    kv::disk::{Digest, digest_of},
     media::RgbImage,
     model::PATCH_FRAMES,
     runtime::{FIRST_PICTURE_HASH, Multimodal},
@@ -16,6 +17,7 @@ use crate::{
 static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// An image, or a pair of a video's frames.
+#[derive(Clone)]
 pub struct Picture {
     /// Scaled already. If there are fewer than a patch holds, the last repeats.
     pub frames: Vec<RgbImage>,
@@ -39,7 +41,7 @@ impl Picture {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Pictures {
     /// In the prompt's order.
     pub pictures: Vec<Picture>,
@@ -57,6 +59,14 @@ impl Pictures {
                 prompt[index as usize] = FIRST_PICTURE_HASH | KEY.hash_one((digest, index)) as u32;
             }
         }
+    }
+
+    /// Each one's tokens, with a digest that is the same in every process.
+    pub fn digests(&self) -> Vec<(Range<u32>, Digest)> {
+        self.pictures
+            .iter()
+            .map(|picture| (picture.tokens(), digest_of(&(&picture.frames, picture.is_video))))
+            .collect()
     }
 
     pub fn restore_placeholders(&self, prompt: &mut [u32]) {

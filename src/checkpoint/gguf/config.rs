@@ -112,6 +112,9 @@ fn generation_config(vocabulary: &Vocabulary) -> Result<Config> {
         ends.retain(|&token| Some(token) != vocabulary.id_of("<|end|>"));
     }
     fields.insert("eos_token_id".into(), ends.into());
+    let pooling = format!("{}.pooling_type", metadata.require::<String>("general.architecture")?);
+    fields.insert("pooling_type".into(), metadata.get::<u32>(&pooling)?.into());
+    fields.insert("add_eos_token".into(), metadata.flag("tokenizer.ggml.add_eos_token", false)?.into());
     Ok(metadata.with_fields(fields))
 }
 
@@ -140,7 +143,7 @@ impl Keys<'_> {
     fn check(&self) -> Result<()> {
         let metadata = self.metadata;
         metadata.only(&self.name("attention.causal"), &[true.into()])?;
-        metadata.only(&self.name("pooling_type"), &[0.into()])?;
+        metadata.only(&self.name("pooling_type"), &[0, 1, 3].map(Into::into))?;
         let has_sigmoids = ["deepseek2", "glm4moe"].contains(&self.architecture.as_str());
         metadata.only(&self.name("expert_gating_func"), &[if has_sigmoids { 2 } else { 1 }.into()])?;
         metadata.only(&self.name("rope.scaling.type"), &["none", "linear", "yarn"].map(Into::into))?;

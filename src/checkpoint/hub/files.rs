@@ -15,6 +15,9 @@ use crate::{
 
 pub const CONFIG: &str = "config.json";
 pub const SINGLE_SHARD: &str = "model.safetensors";
+/// sentence-transformers' two.
+pub const MODULES: &str = "modules.json";
+pub const POOLING_CONFIG: &str = "1_Pooling/config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// The folder of a model's other chat templates, such as `tool_use.jinja`.
@@ -99,7 +102,7 @@ pub fn small_files(names: &[String]) -> Vec<&str> {
     };
     let tokenizer =
         ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"];
-    let model = ["generation_config.json", ADAPTER_CONFIG, INDEX, CONFIG];
+    let model = ["generation_config.json", MODULES, POOLING_CONFIG, ADAPTER_CONFIG, INDEX, CONFIG];
     let pictures = ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
     let templates: Vec<_> = names.iter().map(String::as_str).filter(|name| is_named_template(name)).collect();
     [vocabulary, &tokenizer, &templates, &pictures, &model]

@@ -6,6 +6,7 @@ mod client;
 mod digest;
 mod download;
 mod files;
+mod local;
 mod options;
 mod proxy;
 mod quantizations;
@@ -22,8 +23,9 @@ mod mock_proxy;
 mod tests;
 
 pub use cache::create_parent;
-pub use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+pub use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODULES, POOLING_CONFIG};
 pub use files::{Index, NAMED_TEMPLATES, is_named_template, names_in, shard_names, shards_with};
+pub use local::{LocalModel, local_models};
 pub use options::HubOptions;
 pub use quantizations::is_gguf;
 pub use repository::Repository;

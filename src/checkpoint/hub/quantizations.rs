@@ -51,7 +51,7 @@ fn parts_of(name: &str) -> Vec<String> {
 }
 
 /// Without the part's number and the ending.
-fn stem(name: &str) -> &str {
+pub fn stem(name: &str) -> &str {
     split(name).map_or(name.get(..name.len().saturating_sub(ENDING.len())).unwrap_or(name), |(stem, _)| stem)
 }
 
@@ -63,6 +63,21 @@ fn has_tag(name: &str, tag: &str) -> bool {
         let rest = &name[at + tag.len()..];
         is_start && (rest.is_empty() || rest.starts_with(['-', '.', '/']))
     })
+}
+
+/// A file of each.
+pub fn models_among(names: &[String]) -> Vec<&String> {
+    let is_model = |name: &&String| {
+        is_gguf(name)
+            && stays_inside(name)
+            && !is_tower(name)
+            && !is_mtp_head(name)
+            && !is_other_sidecar(name)
+    };
+    let mut models = Vec::from_iter(names.iter().filter(is_model));
+    models.sort();
+    models.dedup_by_key(|name| stem(name).to_owned());
+    models
 }
 
 impl GgufFiles {
@@ -86,10 +101,7 @@ impl GgufFiles {
         if let Some(file) = files().find(|name| tag.is_some_and(|tag| name.eq_ignore_ascii_case(tag))) {
             return Ok(Self::around(file, names));
         }
-        let is_model = |name: &&String| !is_tower(name) && !is_mtp_head(name) && !is_other_sidecar(name);
-        let mut models = Vec::from_iter(files().filter(is_model));
-        models.sort();
-        models.dedup_by_key(|name| stem(name).to_owned());
+        let models = models_among(names);
         let mut matching = models.clone();
         if let Some(tag) = tag.filter(|&tag| tag != "latest" || models.len() > 1) {
             let tag = if tag == "latest" { USUAL_TAG } else { tag }.to_lowercase();

@@ -8,7 +8,7 @@ use console::Style;
 
 use self::editor::Editor;
 use super::{
-    flags::{AnswerFlags, ModelFlags},
+    flags::{AnswerFlags, ModelFlags, PromptCacheFlags},
     outcome::{Failure, INTERRUPT, Outcome},
     output::{self, Progress},
     run::summary,
@@ -37,6 +37,8 @@ pub struct Args {
     answer: AnswerFlags,
     #[command(flatten)]
     model: ModelFlags,
+    #[command(flatten)]
+    prompt_cache: PromptCacheFlags,
 }
 
 struct Chat {
@@ -55,7 +57,8 @@ pub fn run(args: &Args) -> Outcome {
     }
     let start = Instant::now();
     let usual = args.answer.request()?;
-    let options = Options { reuse_prefixes: true, ..args.model.options() };
+    let options =
+        Options { reuse_prefixes: true, prompt_cache: args.prompt_cache.choice(), ..args.model.options() };
     let model = Model::locate(&args.model.model, &options)?;
     if !model.tokenizer.has_chat_template() {
         return Err(Error::Template("this model has none; continue a text with `sluice run`".into()).into());

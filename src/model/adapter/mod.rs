@@ -48,6 +48,10 @@ impl Adapter {
         Some(self.repository.folder()).filter(|folder| folder.join("tokenizer.json").is_file())
     }
 
+    pub fn settings(&self) -> &serde_json::Map<String, serde_json::Value> {
+        &self.options.config.fields
+    }
+
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }

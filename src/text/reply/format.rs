@@ -23,6 +23,25 @@ pub enum Syntax {
     Sectioned(&'static [&'static str; 5]),
 }
 
+/// The one form that a family's template writes, to which a grammar holds its calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Notation {
+    JsonInTags,
+    Parameters,
+    KeysAndValues,
+    Bare,
+    /// With what opens and closes the list.
+    Listed([&'static str; 2]),
+    BracketedNames,
+    NamedLine,
+    Harmony,
+    Braced,
+    Sectioned {
+        tags: &'static [&'static str; 5],
+        is_numbered: bool,
+    },
+}
+
 /// How earlier calls and their results go back in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum History {
@@ -46,7 +65,9 @@ pub struct ReplyFormat {
     pub layout_tokens: &'static [&'static str],
     /// Harmony's say what each part is, in place of `thinking` and `calls`.
     pub has_headers: bool,
+    /// The first is the family's own.
     pub calls: &'static [Syntax],
+    pub notation: Notation,
     /// The parts of calls that a tokenizer may mark as special.
     pub call_tokens: &'static [&'static str],
     /// Tokens with which the model hands over to a tool.
@@ -60,6 +81,7 @@ const COMMON: ReplyFormat = ReplyFormat {
     layout_tokens: &[],
     has_headers: false,
     calls: &[Syntax::Tagged, Syntax::Function, Syntax::Bare],
+    notation: Notation::JsonInTags,
     call_tokens: &[
         "<tool_call>",
         "</tool_call>",
@@ -75,6 +97,7 @@ const COMMON: ReplyFormat = ReplyFormat {
 
 const MISTRAL: ReplyFormat = ReplyFormat {
     calls: &[Syntax::Bracketed, Syntax::Bare],
+    notation: Notation::Listed(["[TOOL_CALLS][", "]"]),
     call_tokens: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
     end_tokens: &[],
     history: History::ShortIds,
@@ -86,6 +109,7 @@ const MAGISTRAL: ReplyFormat = ReplyFormat { thinking: ["[THINK]", "[/THINK]"], 
 /// ChatGLM3 to GLM-4-0414.
 const GLM: ReplyFormat = ReplyFormat {
     calls: &[Syntax::NamedLine, Syntax::Bare],
+    notation: Notation::NamedLine,
     call_tokens: &["<|assistant|>"],
     history: History::Metadata,
     ..COMMON
@@ -96,6 +120,7 @@ const HARMONY: ReplyFormat = ReplyFormat {
     layout_tokens: harmony::TOKENS,
     has_headers: true,
     calls: &[],
+    notation: Notation::Harmony,
     call_tokens: &[],
     end_tokens: &["<|return|>", "<|call|>"],
     history: History::OneText,
@@ -105,6 +130,7 @@ const GEMMA: ReplyFormat = ReplyFormat {
     thinking: ["<|channel>thought", "<channel|>"],
     layout_tokens: &["<|channel>"],
     calls: &[Syntax::Braced],
+    notation: Notation::Braced,
     call_tokens: &["<|tool_call>", "<tool_call|>", braced::QUOTE],
     end_tokens: &["<|tool_response>"],
     ..COMMON
@@ -119,6 +145,7 @@ const KIMI_TAGS: &[&str; 5] = &[
 ];
 const KIMI: ReplyFormat = ReplyFormat {
     calls: &[Syntax::Sectioned(KIMI_TAGS)],
+    notation: Notation::Sectioned { tags: KIMI_TAGS, is_numbered: true },
     call_tokens: KIMI_TAGS,
     history: History::NamedIds,
     ..COMMON
@@ -133,6 +160,7 @@ const DEEPSEEK_TAGS: &[&str; 5] = &[
 ];
 const DEEPSEEK: ReplyFormat = ReplyFormat {
     calls: &[Syntax::Sectioned(DEEPSEEK_TAGS), Syntax::Tagged, Syntax::Bare],
+    notation: Notation::Sectioned { tags: DEEPSEEK_TAGS, is_numbered: false },
     call_tokens: DEEPSEEK_TAGS,
     ..COMMON
 };
@@ -141,6 +169,7 @@ const PHI_TAGS: [&str; 2] = ["<|tool_call|>", "<|/tool_call|>"];
 /// Phi-4-mini. Its template cannot write calls, so it may copy the tagged form that earlier ones get.
 const PHI: ReplyFormat = ReplyFormat {
     calls: &[Syntax::Listed(PHI_TAGS), Syntax::Tagged, Syntax::Bare],
+    notation: Notation::Listed(["<|tool_call|>[", "]<|/tool_call|>"]),
     call_tokens: &PHI_TAGS,
     ..COMMON
 };
@@ -148,7 +177,7 @@ const PHI: ReplyFormat = ReplyFormat {
 impl ReplyFormat {
     pub fn of(template_source: &str) -> Self {
         let has = |text| template_source.contains(text);
-        match () {
+        let format = match () {
             () if has("<tool_call>") => COMMON,
             () if has("<|channel|>") && has("<|return|>") => HARMONY,
             () if has("<|tool_call>") => GEMMA,
@@ -159,6 +188,29 @@ impl ReplyFormat {
             () if has("[TOOL_CALLS]") || has("[AVAILABLE_TOOLS]") => MISTRAL,
             () if has("[gMASK]") || has("<|observation|>") => GLM,
             () => COMMON,
-        }
+        };
+        let notation = match format.notation {
+            Notation::JsonInTags if has("<tool_call>") && has("<function=") => Notation::Parameters,
+            Notation::JsonInTags if has("<arg_key>") => Notation::KeysAndValues,
+            Notation::JsonInTags if has("ipython") && !has("<tool_call>") => Notation::Bare,
+            Notation::Listed(_) if has("[ARGS]") => Notation::BracketedNames,
+            usual => usual,
+        };
+        Self { notation, ..format }
+    }
+
+    /// Reads no call in a form that a grammar has not held to its schema.
+    pub fn only_as_written(self) -> Self {
+        let calls = if self.notation == Notation::Bare {
+            &[Syntax::Bare]
+        } else {
+            &self.calls[..self.calls.len().min(1)]
+        };
+        Self { calls, ..self }
+    }
+
+    /// The special tokens that an answer shows.
+    pub fn tags(&self, with_calls: bool) -> Vec<&'static str> {
+        [&self.thinking[..], self.layout_tokens, if with_calls { self.call_tokens } else { &[] }].concat()
     }
 }

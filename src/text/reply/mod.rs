@@ -13,6 +13,6 @@ mod tests;
 
 pub use calls::ToolCall;
 pub use cursor::Ending;
-pub use format::{History, ReplyFormat};
+pub use format::{History, Notation, ReplyFormat};
 pub use piece::{Piece, Reply};
 pub use reader::{ReplyReader, ReplyStart};

@@ -1,0 +1,95 @@
+//! Which model a name means, and when the engine may be given another.
+
+use std::sync::{Arc, PoisonError, mpsc};
+
+use axum::http::StatusCode;
+use tokio::sync::{Mutex, RwLock, oneshot};
+
+use super::worker::{Command, Current, Lease, Loaded};
+use crate::{
+    checkpoint::hub::{LocalModel, local_models},
+    engine::Options,
+    error::{Error, Result},
+    model,
+    question::Refusal,
+};
+
+pub enum Offer {
+    /// Any name reaches it.
+    One(LocalModel),
+    /// Those in the hub's cache, and in these folders.
+    Many(Vec<std::path::PathBuf>),
+}
+
+pub struct Host {
+    pub offer: Offer,
+    pub options: Options,
+    pub current: Current,
+    /// Each request reads it while it runs, and a switch writes it.
+    pub uses: Arc<RwLock<()>>,
+    /// Requests go in the order of their coming, so no model starves another.
+    pub turn: Mutex<()>,
+    pub commands: mpsc::Sender<Command>,
+}
+
+impl Offer {
+    pub fn list(&self, options: &Options) -> Result<Vec<LocalModel>> {
+        match self {
+            Self::One(only) => Ok(vec![only.clone()]),
+            Self::Many(folders) => local_models(folders, &options.hub(), model::is_known),
+        }
+    }
+}
+
+pub async fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Error::Interrupted)?
+}
+
+impl Host {
+    pub fn loaded(&self) -> Option<Arc<Loaded>> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub async fn list(self: &Arc<Self>) -> Result<Vec<LocalModel>, Refusal> {
+        let host = self.clone();
+        in_background(move || Ok(host.offer.list(&host.options)?)).await
+    }
+
+    /// A name is only ever compared with those on offer, so it can be no path.
+    pub async fn find(self: &Arc<Self>, name: Option<&str>) -> Result<LocalModel, Refusal> {
+        if let Offer::One(only) = &self.offer {
+            return Ok(only.clone());
+        }
+        let name =
+            name.ok_or_else(|| Refusal::invalid("model", "is missing; GET /v1/models lists the names"))?;
+        // ollama's clients add this.
+        let is_meant = |own: &str| own == name || Some(own) == name.strip_suffix(":latest");
+        if let Some(loaded) = self.loaded().filter(|loaded| is_meant(&loaded.local.name)) {
+            return Ok(loaded.local.clone());
+        }
+        self.list().await?.into_iter().find(|model| is_meant(&model.name)).ok_or_else(|| unknown(name))
+    }
+
+    /// Waits until the model is loaded. It then stays so while the lease is held.
+    pub async fn lease(self: &Arc<Self>, name: Option<&str>) -> Result<Lease, Refusal> {
+        let local = self.find(name).await?;
+        let _turn = self.turn.lock().await;
+        let shared = self.uses.clone().read_owned().await;
+        if let Some(loaded) = self.loaded().filter(|loaded| loaded.local.name == local.name) {
+            return Ok(Lease { loaded, _use: Arc::new(shared) });
+        }
+        drop(shared);
+        let alone = self.uses.clone().write_owned().await;
+        let (reply, lease) = oneshot::channel();
+        self.commands.send(Command::Load { local, alone, reply }).map_err(|_| Error::Interrupted)?;
+        lease.await.map_err(|_| Error::Interrupted)?
+    }
+}
+
+pub fn unknown(name: &str) -> Refusal {
+    let message =
+        format!("there is no model {name:.200}; GET /v1/models lists the names, and `sluice pull` adds one");
+    Refusal::new(StatusCode::NOT_FOUND, "model_not_found", message)
+}

@@ -1,0 +1,10 @@
+//! Holds an answer to a JSON schema, or its calls to their tools' schemas, with llguidance.
+
+mod lark;
+mod matcher;
+#[cfg(test)]
+mod tests;
+mod unquoted;
+
+pub use lark::{Calls, Constraint};
+pub use matcher::{Grammar, Grammars};
