@@ -5,7 +5,18 @@ import inspect
 import os
 from collections.abc import Callable
 
-from . import clients, cpu, full_size, mixture, peers, release, sharing, speculation, streaming
+from . import (
+    agents,
+    clients,
+    cpu,
+    full_size,
+    mixture,
+    peers,
+    release,
+    sharing,
+    speculation,
+    streaming,
+)
 from .binary import Sluice
 
 COMMANDS: list[Callable[..., None]] = [
@@ -25,6 +36,8 @@ COMMANDS: list[Callable[..., None]] = [
     clients.drafting_clients,
     clients.conversations,
     clients.gaps,
+    agents.grammar,
+    agents.restart,
     release.beside,
     speculation.tokens_a_pass,
     speculation.slow_source,

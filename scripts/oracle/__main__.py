@@ -11,6 +11,7 @@ from . import (
     catalog,
     checkpoint,
     compare,
+    embeddings,
     expected,
     family_catalog,
     fixtures,
@@ -135,6 +136,9 @@ def make_parser() -> argparse.ArgumentParser:
         "pictures", help="write tests/data/pictures, which fixtures look at"
     )
     command.set_defaults(run=write_pictures)
+
+    command = commands.add_parser("embeddings", help="write tests/data/embeddings.json")
+    command.set_defaults(run=lambda _: embeddings.write(TEST_DATA))
 
     command = commands.add_parser("expected", help="write a model's greedy answers as JSON")
     command.add_argument("model", help=MODEL_HELP)

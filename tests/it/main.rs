@@ -17,11 +17,13 @@ mod odd_checkpoint;
 mod oracle;
 mod pictures;
 mod process;
+mod prompt_cache;
 mod prompts;
 mod pull;
 mod replies;
 mod server;
 mod server_limits;
+mod server_models;
 mod support;
 #[cfg(unix)]
 mod terminal;

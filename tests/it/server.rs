@@ -1,10 +1,11 @@
-//! The server's limits and endurance. tests/openai_client.py covers what it answers.
+//! The server's limits and endurance. tests/clients covers what it answers.
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     path::Path,
-    process::Child,
+    process::{Child, Command},
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
@@ -25,6 +26,7 @@ pub const SLOW: [&str; 6] = ["--mode", "stream", "--ram", "0", "--read-limit", "
 pub struct Server {
     pub child: Child,
     pub address: String,
+    log: Arc<Mutex<String>>,
 }
 
 #[derive(Debug)]
@@ -36,12 +38,31 @@ pub struct Answer {
 
 impl Server {
     pub fn start(model: &Path, flags: &[&str]) -> Self {
-        let mut command = sluice(&["serve", "--port", "0"]);
-        let mut child = command.arg(model).args(flags).env_remove("SLUICE_API_KEY").spawn().unwrap();
+        let mut command = sluice(&["serve"]);
+        command.arg(model).args(flags);
+        Self::of(command)
+    }
+
+    pub fn of(mut command: Command) -> Self {
+        let mut child = command.args(["--port", "0"]).env_remove("SLUICE_API_KEY").spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
         let line = lines.find(|line| line.starts_with("serving ")).expect("the server starts");
-        thread::spawn(|| lines.for_each(|line| eprintln!("{line}")));
-        Self { child, address: line.split_once("http://").unwrap().1.replace("/v1", "") }
+        let log = Arc::<Mutex<String>>::default();
+        let written = log.clone();
+        thread::spawn(move || lines.inspect(|line| eprintln!("{line}")).for_each(|line| *written.lock().unwrap() += &(line + "\n")));
+        Self { child, log, address: line.split_once("http://").unwrap().1.replace("/v1", "") }
+    }
+
+    pub fn log_until(&self, words: &str) -> String {
+        let start = Instant::now();
+        loop {
+            let log = self.log.lock().unwrap().clone();
+            if log.contains(words) {
+                return log;
+            }
+            assert!(start.elapsed() < Duration::from_secs(60), "no {words:?} in {log}");
+            thread::sleep(Duration::from_millis(10));
+        }
     }
 
     /// HTTP/1.0, whose bodies come unchunked and end with the connection.

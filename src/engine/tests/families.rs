@@ -4,8 +4,7 @@ use super::{sharing::variations, *};
 
 #[test]
 fn no_way_of_running_changes_an_answer() {
-    let cpu = crate::backend::open(&DeviceChoice { device: Some("cpu".into()), ..DeviceChoice::default() })
-        .unwrap();
+    let cpu = open_cpu();
     for name in ["phi3", "gpt_oss-mxfp4", "gemma4-small", "gemma4-mixture", "deepseek_v3", "qwen4_exp"] {
         let folder = fixture(name);
         let mut requests = variations(&folder);

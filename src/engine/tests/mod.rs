@@ -12,6 +12,7 @@ mod mtp;
 mod pictures;
 mod placement;
 mod scheduling;
+mod schemas;
 mod seam;
 mod sharing;
 mod simulated;
@@ -44,6 +45,10 @@ fn fixture(name: &str) -> PathBuf {
 
 fn open_gpu() -> Arc<dyn Device> {
     GpuDevice::open(&DeviceChoice::default()).unwrap()
+}
+
+fn open_cpu() -> Arc<dyn Device> {
+    crate::backend::open(&DeviceChoice { device: Some("cpu".into()), ..DeviceChoice::default() }).unwrap()
 }
 
 fn wgpu_of(device: &Arc<dyn Device>) -> &Gpu {

@@ -1,37 +1,10 @@
-"""The official `openai` client against a real server. SLUICE names the binary."""
+"""Completions, through the official `openai` client."""
 
 import json
-import os
-import unittest
-from pathlib import Path
 
+import jsonschema
 import openai
-
-from scripts.serving import serving
-
-TEST_DATA = Path(__file__).parent / "data"
-KEY = "a key"
-QUESTION = [{"role": "user", "content": "How high is the water?"}]
-SCHEMA = {"type": "object", "properties": {"lock": {"type": "string"}, "days": {"type": "integer"}}}
-TOOLS = [{"type": "function", "function": {"name": "level", "parameters": SCHEMA}}]
-
-
-class Served(unittest.TestCase):
-    folder: Path
-
-    @classmethod
-    def setUpClass(cls):
-        server = serving(os.environ["SLUICE"], cls.folder, "--api-key", KEY, "--keep-alive", 5)
-        cls.client = openai.OpenAI(
-            base_url=cls.enterClassContext(server),
-            api_key=KEY,
-            max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
-        cls.addClassCleanup(cls.client.close)
-
-    def chat(self, messages=QUESTION, **settings):
-        return self.client.chat.completions.create(model="any", messages=messages, **settings)
+from support import GATE, QUESTION, TEST_DATA, TOOLS, Served
 
 
 class RandomModel(Served):
@@ -90,6 +63,28 @@ class RandomModel(Served):
         )
         self.assertTrue(first == again != other)
 
+    def test_several_answers_are_those_of_neighbouring_seeds(self):
+        settings = {"temperature": 1.5, "max_tokens": 12}
+        alone = [self.chat(seed=seed, **settings).choices[0].message.content for seed in (4, 5, 6)]
+        whole = self.chat(n=3, seed=4, **settings)
+        self.assertEqual([choice.message.content for choice in whole.choices], alone)
+        streamed = ["", "", ""]
+        for chunk in self.chat(n=3, seed=4, stream=True, **settings):
+            streamed[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
+        self.assertEqual(streamed, alone)
+
+    def test_a_bias_picks_a_token_until_its_frequency_tells(self):
+        body = {"content": "a"}
+        [token] = self.client.post(f"{self.host}/tokenize", body=body, cast_to=object)["tokens"]
+
+        def text(**more):
+            settings = {"temperature": 0, "max_tokens": 6, "logit_bias": {token: 100}}
+            return self.chat(extra_body=more, **settings).choices[0].message.content
+
+        self.assertEqual(text(), "aaaaaa")
+        self.assertRegex(text(frequency_penalty=65), "^aa[^a]")
+        self.assertEqual(text(frequency_penalty=65, repeat_last_n=1), "aaaaaa")
+
     def test_the_model_is_listed(self):
         self.assertEqual([model.id for model in self.client.models.list()], ["llama-f16"])
         self.assertEqual(self.client.models.retrieve("llama-f16").max_model_len, 1024)
@@ -99,19 +94,19 @@ class RandomModel(Served):
         with self.assertRaises(openai.AuthenticationError):
             self.client.with_options(api_key="wrong").models.list()
         for name, value in [
-            ("n", 2),
-            ("frequency_penalty", 0.5),
-            ("response_format", {"type": "json_object"}),
-            ("logit_bias", {"1": 1}),
+            ("n", 17),
+            ("response_format", {"type": "grammar"}),
+            ("logit_bias", {"water": 1}),
             ("tools", TOOLS),
             ("tool_choice", "required"),
-            ("reasoning_effort", "low"),
+            ("reasoning_effort", "some"),
             ("mirostat", 2),
         ]:
             with self.subTest(name), self.assertRaises(openai.BadRequestError) as caught:
                 self.chat(extra_body={name: value})
             self.assertEqual(caught.exception.param, name)
-        self.chat(max_tokens=1, n=1, frequency_penalty=0.0, user="someone")
+        hints = {"dry_multiplier": 0, "prompt_cache_options": {}, "keep_alive": "5m"}
+        self.chat(max_tokens=1, user="someone", reasoning_effort="low", extra_body=hints)
         with self.assertRaises(openai.BadRequestError) as caught:
             self.chat([{"role": "user", "content": "water " * 2000}], stream=True)
         self.assertEqual(caught.exception.code, "context_length_exceeded")
@@ -149,6 +144,14 @@ class ScriptedModel(Served):
             self.assertEqual(
                 (final.message.content, final.finish_reason), ("It is 3 metres.", "stop")
             )
+
+    def test_a_required_call_is_held_to_its_schema(self):
+        tools = [{"type": "function", "function": {"name": "gate", "parameters": GATE}}]
+        settings = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        choice = self.chat(reasoning_effort="none", **settings).choices[0]
+        [call] = choice.message.tool_calls
+        self.assertEqual((choice.finish_reason, call.function.name), ("tool_calls", "gate"))
+        jsonschema.validate(json.loads(call.function.arguments), GATE)
 
     def test_control_tokens_stay_text_everywhere_but_in_a_completion(self):
         def prompt_tokens(text):
