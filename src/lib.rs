@@ -2,7 +2,7 @@
 //! weights through the card.
 //!
 //! ```no_run
-//! use sluice::{Draft, Drafting, Engine, Event, Message, Options, Request};
+//! use sluice::{Engine, Event, Message, Options, Request};
 //!
 //! let mut options = Options::default();
 //! options.vram_bytes = Some(256 << 20);
@@ -58,7 +58,11 @@ pub use backend::{Api as Backend, DeviceInfo, Precision, Upload, tables::CacheTy
 #[doc(hidden)]
 pub use cli::main as run_command_line;
 pub use compress::Compression;
-pub use engine::{Draft, Drafting, Engine, Options, Placement, Profile, Report, Request};
+pub use draft::RequestId;
+pub use engine::{
+    Advice, Draft, Drafting, Engine, Forecast, Options, Placement, Profile, Report, Request, Tokenizer,
+    ToolCall, Workload, plan,
+};
 pub use error::{Error, Result};
 pub use plan::Mode;
 pub use sampling::Sampling;

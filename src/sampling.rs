@@ -39,6 +39,24 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// Each setting by its flag's name.
+    pub(crate) fn named(&self) -> [(&'static str, Option<String>); 9] {
+        fn text(value: Option<impl ToString>) -> Option<String> {
+            value.map(|value| value.to_string())
+        }
+        [
+            ("temperature", text(self.temperature)),
+            ("top-k", text(self.top_k)),
+            ("top-p", text(self.top_p)),
+            ("min-p", text(self.min_p)),
+            ("repeat-penalty", text(self.repeat_penalty)),
+            ("presence-penalty", text(self.presence_penalty)),
+            ("frequency-penalty", text(self.frequency_penalty)),
+            ("repeat-last-n", text(self.repeat_last_n)),
+            ("seed", text(self.seed)),
+        ]
+    }
+
     pub(crate) fn from_config(config: &Config) -> Result<Self> {
         Ok(Self {
             temperature: Some(if config.flag("do_sample", false)? {

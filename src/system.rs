@@ -2,6 +2,10 @@
 
 use sysinfo::System;
 
+/// In the cache folder.
+pub const ADAPTERS_FOLDER: &str = "adapters";
+pub const CHAT_HISTORY: &str = "chat-history";
+
 /// Where this program keeps what it can make again.
 pub fn cache_folder() -> Option<std::path::PathBuf> {
     std::env::var_os("SLUICE_CACHE").map(Into::into).or_else(|| Some(dirs::cache_dir()?.join("sluice")))
@@ -37,8 +41,12 @@ pub fn processor_name() -> String {
     name.filter(|name| !name.is_empty()).unwrap_or("CPU".into())
 }
 
+pub fn name() -> String {
+    let name = System::long_os_version().ok().unwrap_or(std::env::consts::OS.into());
+    format!("{name}, {}", std::env::consts::ARCH)
+}
+
 /// All the RAM that the operating system has.
-#[cfg(not(target_vendor = "apple"))]
 pub fn total_memory() -> u64 {
     let Ok(mut system) = System::new() else { return u64::MAX };
     system.refresh_memory();

@@ -29,7 +29,7 @@ jobs:
       - run: |
           cargo install --locked --path . --root "$NAME" --no-track
           "$NAME/bin/sluice" --version
-          cp -r README.md ROCM_RX6400.md LICENSE-* docs "$NAME"
+          cp -r README.md ROCM_RX6400.md LICENSE-* docs packaging "$NAME"
       - if: runner.os == 'Windows'
         run: 7z a "$NAME.zip" "$NAME"
       - if: runner.os != 'Windows'

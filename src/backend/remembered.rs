@@ -29,7 +29,9 @@ pub struct Remembered {
 impl Remembered {
     /// `None` on a system with no cache folder.
     pub(super) fn new(device: impl Hash, conditions: impl Hash, subject: &str) -> Option<Self> {
-        let folder = system::cache_folder()?.join("adapters").join(format!("{:016x}", fingerprint(device)));
+        let folder = system::cache_folder()?
+            .join(system::ADAPTERS_FOLDER)
+            .join(format!("{:016x}", fingerprint(device)));
         Some(Self {
             path: folder.join(subject),
             conditions: fingerprint((conditions, env!("CARGO_PKG_VERSION"))),

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::{BufRead, BufReader, Read},
+    io::{BufRead, BufReader, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
 };
 
@@ -27,8 +27,10 @@ pub struct Line {
     /// From 1, blank lines included.
     pub number: usize,
     pub id: Value,
-    /// Only echoed.
+    /// Only echoed, unless it is the id of one of OpenAI's lines.
     pub custom_id: Option<Value>,
+    /// It is addressed to OpenAI's endpoint for plain text.
+    pub is_raw: bool,
     /// Of all that goes into the prompt. It is stored, so its definition can never change.
     pub digest: String,
     /// Of `prompt` or `messages` alone, which is all that results that name no model took in.
@@ -75,6 +77,24 @@ impl Input {
         Ok(Self { path: path.to_owned(), reader, number: 0, ids: HashMap::new() })
     }
 
+    /// Those that are not blank. `None` for a pipe, which can be read only once.
+    pub fn count_lines(&self) -> Result<Option<usize>> {
+        if !self.path.is_file() {
+            return Ok(None);
+        }
+        let count = || {
+            let mut reader = BufReader::new(self.reader.get_ref());
+            let position = reader.stream_position()?;
+            reader.rewind()?;
+            let mut count = 0;
+            while let Some(bytes) = read_line(&mut reader)? {
+                count += usize::from(!trimmed(&bytes).is_empty());
+            }
+            reader.seek(SeekFrom::Start(position)).map(|_| Some(count))
+        };
+        count().map_err(Error::io("read", &self.path))
+    }
+
     /// The next line that is not blank, with its fields or what is wrong with it.
     pub fn next_line(&mut self) -> Result<Option<(Line, Result<Fields, String>)>> {
         while let Some(bytes) = read_line(&mut self.reader).map_err(Error::io("read", &self.path))? {
@@ -84,6 +104,7 @@ impl Input {
                     number: self.number,
                     id: self.number.into(),
                     custom_id: None,
+                    is_raw: false,
                     digest: String::new(),
                     text_digest: String::new(),
                 };
@@ -99,6 +120,8 @@ impl Input {
             return Err(format!("it is longer than {}", Size(MAX_LINE_BYTES)));
         }
         let mut fields = parse_object(trimmed(bytes)).map_err(|problem| format!("it {problem}"))?;
+        let is_openais = fields.get("body").is_some_and(Value::is_object)
+            && ["prompt", "messages"].iter().all(|name| !fields.contains_key(*name));
         let mut take_id = |name| match fields.shift_remove(name) {
             // Beyond this a number is rounded, and would come back as another id.
             Some(Value::Number(id)) if id.is_f64() && id.as_f64().is_some_and(|id| id.abs() > 9e15) => {
@@ -106,8 +129,23 @@ impl Input {
             }
             id => Ok(id.filter(|id| !id.is_null())),
         };
-        line.id = take_id("id")?.unwrap_or(line.number.into());
+        let id = take_id("id")?;
+        line.id = id.clone().unwrap_or(line.number.into());
         line.custom_id = take_id("custom_id")?;
+        if is_openais {
+            line.id = id.or(line.custom_id.clone()).unwrap_or(line.number.into());
+            line.is_raw = match fields.get("url").and_then(Value::as_str) {
+                None | Some("/v1/chat/completions") => false,
+                Some("/v1/completions") => true,
+                Some(url) => {
+                    return Err(format!(
+                        "its `url` is {url}; a batch takes /v1/chat/completions and /v1/completions"
+                    ));
+                }
+            };
+            fields =
+                fields.get_mut("body").and_then(Value::as_object_mut).map(std::mem::take).unwrap_or_default();
+        }
         let first = *self.ids.entry(line.id.to_string()).or_insert(line.number);
         if first != line.number {
             return Err(format!("line {first} has the id {} too; give each line its own", line.id));
@@ -126,6 +164,7 @@ impl Input {
         let setting = |name| fields.get(name).map(|value| format!("{name}={value}"));
         let mut parts =
             Vec::from_iter(["system", "tools", "chat_template_kwargs"].into_iter().filter_map(setting));
+        parts.extend(line.is_raw.then(|| "raw".into()));
         parts.push(line.text_digest.clone());
         line.digest = if parts.len() == 1 { line.text_digest.clone() } else { digest(&parts) };
         Ok(fields)

@@ -44,6 +44,8 @@ impl Running {
     pub fn answer(&self, model: &Model, report: &Report) -> Map<String, Value> {
         let mut answer = Map::new();
         answer.insert("text".into(), json!(report.text));
+        answer.insert("content".into(), json!(report.content));
+        answer.insert("reasoning_content".into(), json!(report.reasoning_content));
         answer.insert("token_ids".into(), json!(report.token_ids));
         answer.insert("finish_reason".into(), json!(report.finish_reason));
         if !self.reply.calls.is_empty() {

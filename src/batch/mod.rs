@@ -68,6 +68,7 @@ pub struct Batch<'a> {
     pub system: Option<&'a str>,
     /// A `prompt` gets no chat template.
     pub is_raw: bool,
+    pub hides_thinking: bool,
     /// The fields that have been warned of.
     pub ignored: HashSet<String>,
     pub on_progress: &'a mut dyn FnMut(Tally),
@@ -85,7 +86,7 @@ impl Batch<'_> {
                 break;
             }
             let mut finished = Vec::new();
-            let stepped = self.engine.step(&mut |id, update| match (update, lines.get_mut(&id)) {
+            let stepped = self.engine.advance(&mut |id, update| match (update, lines.get_mut(&id)) {
                 (Update::Finished(report), _) => finished.push((id, report)),
                 (Update::Notice(Notice::Pieces(pieces)), Some(running)) => {
                     pieces.iter().for_each(|piece| running.reply.add(piece))
@@ -96,7 +97,10 @@ impl Batch<'_> {
             for (id, report) in finished {
                 let running = lines.remove(&id).expect("every job is a line's");
                 match report {
-                    Ok(report) => {
+                    Ok(mut report) => {
+                        if self.hides_thinking {
+                            report.hide_thinking();
+                        }
                         self.output
                             .write_answer(&running.line, running.answer(&self.engine.model, &report))?;
                         if tally.answered == 0 {
@@ -110,6 +114,7 @@ impl Batch<'_> {
                     Err(error) => self.fail(&running.line, &error.to_string(), &mut tally)?,
                 }
             }
+            (self.on_progress)(tally);
             stepped?;
         }
         let engine = self.engine;
@@ -161,14 +166,14 @@ impl Batch<'_> {
         let defaults = Defaults { model: &model, usual: self.usual, system: self.system, is_trusted: true };
         let has_several = fields.shift_remove("n").is_some_and(|count| !count.is_null() && count != 1);
         let Question { request, form, unsupported } =
-            read_question(fields, defaults, self.is_raw).map_err(|refusal| refusal.message)?;
+            read_question(fields, defaults, self.is_raw || line.is_raw).map_err(|refusal| refusal.message)?;
         for name in unsupported.into_iter().map(|(name, _)| name).chain(has_several.then(|| "n".into())) {
             if self.ignored.insert(name.clone()) {
                 tracing::warn!("`{name}`, first on line {}, is not supported and is ignored", line.number);
             }
         }
         let prompt = model.encode_text(&request).and_then(|text| self.engine.add_pictures(&request, text));
-        let id = prompt.and_then(|prompt| self.engine.submit(&request, prompt));
+        let id = prompt.and_then(|prompt| self.engine.enqueue(&request, prompt));
         Ok((id.map_err(|error: Error| error.to_string())?, form))
     }
 

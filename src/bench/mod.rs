@@ -1,6 +1,5 @@
 //! Measurements of this machine: its kernels, its disk and link, and whole models.
 
-pub mod forecast;
 pub mod kernels;
 pub mod link;
 pub mod model;
@@ -8,9 +7,33 @@ pub mod sheet;
 
 use serde::Serialize;
 
-use crate::backend::{Device, DeviceInfo};
+use crate::{
+    backend::{Device, DeviceInfo},
+    system,
+};
 
-/// What every report starts with.
+/// Every report names this, and its adapter.
+#[derive(Serialize)]
+pub struct Host {
+    pub version: &'static str,
+    pub system: String,
+    pub cpu: String,
+    pub cores: usize,
+    pub ram_bytes: u64,
+}
+
+impl Host {
+    pub fn here() -> Self {
+        Self {
+            version: env!("CARGO_PKG_VERSION"),
+            system: system::name(),
+            cpu: system::processor_name(),
+            cores: system::usable_cores(),
+            ram_bytes: system::total_memory(),
+        }
+    }
+}
+
 #[derive(Serialize)]
 pub struct Adapter {
     #[serde(flatten)]

@@ -72,6 +72,7 @@ pub fn measure(
     device: &Arc<dyn Device>,
     options: &Options,
     work: Workload,
+    progress: &mut dyn FnMut(&str, f32),
 ) -> Result<ModelRates> {
     let model = Model::locate(name, options)?;
     model.check_length(work.prompt_tokens.max(work.depth + work.generated_tokens + 1) as usize, false)?;
@@ -90,7 +91,8 @@ pub fn measure(
         .model
         .tokens_to_expect(work.prompt_tokens.max(work.depth) as usize, work.generated_tokens as usize + 1);
     let mut prompts = Vec::new();
-    for _ in (0..=work.repetitions).filter(|_| work.prompt_tokens > 0) {
+    for round in (0..=work.repetitions).filter(|_| work.prompt_tokens > 0) {
+        progress("prompt", round as f32 / (work.repetitions as f32 + 1.0));
         let start = Instant::now();
         in_sequence(&mut engine, expected_length, |engine, sequence| {
             feed(engine, sequence, &tokens(work.prompt_tokens))
@@ -99,7 +101,8 @@ pub fn measure(
     }
     let mut decodes = Vec::new();
     let mut pass = PassCosts::default();
-    for _ in (0..work.repetitions).filter(|_| work.generated_tokens > 0) {
+    for round in (0..work.repetitions).filter(|_| work.generated_tokens > 0) {
+        progress("decoding", round as f32 / work.repetitions as f32);
         in_sequence(&mut engine, expected_length, |engine, sequence| {
             if work.depth > 0 {
                 feed(engine, sequence, &tokens(work.depth))?;

@@ -14,6 +14,7 @@ mod reader;
 mod tensor;
 mod tensors;
 mod tile;
+pub mod usage;
 
 pub use config::Config;
 pub use derived::LatentSizes;

@@ -182,6 +182,19 @@ impl Tensors {
         })
     }
 
+    /// The length of each file that holds any.
+    pub fn files(&self) -> BTreeMap<PathBuf, u64> {
+        let mut files = BTreeMap::new();
+        for tensor in self.iter() {
+            if let Source::File { path, bytes, .. } = &**tensor.span.source.stored()
+                && !files.contains_key(path)
+            {
+                files.insert(path.clone(), *bytes);
+            }
+        }
+        files
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Tensor> {
         self.by_name.values()
     }

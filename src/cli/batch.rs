@@ -1,9 +1,14 @@
 //! `sluice batch`: answers many prompts, sharing passes.
 
-use std::{path::PathBuf, time::Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use indicatif::HumanDuration;
 
 use super::{
-    flags::{AnswerFlags, ModelFlags},
+    flags::{AnswerFlags, ModelFlags, ThinkingFlags},
     outcome::Outcome,
     output::{self, Progress},
 };
@@ -15,7 +20,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A JSON object a line, with `prompt` or `messages`, and optionally `id` and whatever the server takes
+    /// A JSON object a line, with `prompt` or `messages`, and optionally `id` and whatever the server takes; or OpenAI's batch lines
     #[arg(short, long, value_name = "IN.jsonl")]
     input: PathBuf,
     /// Results are added to this file as they finish; a rerun skips the lines that it has
@@ -30,7 +35,20 @@ pub struct Args {
     #[command(flatten)]
     answer: AnswerFlags,
     #[command(flatten)]
+    thinking: ThinkingFlags,
+    #[command(flatten)]
     model: ModelFlags,
+}
+
+/// The time that is left follows from that `spent` on this run's answers.
+fn state(tally: Tally, total: Option<usize>, spent: Option<Duration>) -> String {
+    let done = tally.answered + tally.skipped + tally.failed;
+    let Some(total) = total else { return format!("{done} lines done") };
+    let left = spent.filter(|_| tally.answered > 0).map(|spent| {
+        let time = spent.mul_f64(total.saturating_sub(done) as f64 / tally.answered as f64);
+        format!(", about {} left", HumanDuration(time))
+    });
+    format!("{done} of {total} lines done{}", left.unwrap_or_default())
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -53,8 +71,12 @@ pub fn run(args: &Args) -> Outcome {
     results.claim_for(&super::flags::public_name(&args.model.model), &engine.model.identity.digest()?)?;
 
     let mut progress = Progress::new();
+    let total = input.count_lines()?;
+    let answering = Instant::now();
+    let mut latest = Tally::default();
     let mut on_progress = |tally: Tally| {
-        progress.show_text(format_args!("{} lines done", tally.answered + tally.skipped + tally.failed))
+        latest = tally;
+        progress.show_text(state(tally, total, Some(answering.elapsed())));
     };
     let totals = Batch {
         engine: &mut engine,
@@ -63,11 +85,20 @@ pub fn run(args: &Args) -> Outcome {
         usual: &usual,
         system: args.answer.template.system.as_deref(),
         is_raw: args.answer.template.raw,
+        hides_thinking: args.thinking.hide_thinking,
         ignored: Default::default(),
         on_progress: &mut on_progress,
     }
-    .run()?;
+    .run();
     progress.clear();
+    if let Err(Error::Interrupted) = totals {
+        output::note(format_args!(
+            "stopped with {}; they are in {}, and the same command goes on from there",
+            state(latest, total, None),
+            args.output.display()
+        ));
+    }
+    let totals = totals?;
     if args.json {
         output::print_json(&totals)?;
     }
@@ -82,4 +113,17 @@ pub fn run(args: &Args) -> Outcome {
         );
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_of_an_earlier_run_do_not_count_toward_the_pace() {
+        let tally = Tally { answered: 10, skipped: 60, ..Tally::default() };
+        let spent = Some(Duration::from_secs(100));
+        assert_eq!(state(tally, Some(100), spent), "70 of 100 lines done, about 5 minutes left");
+        assert_eq!(state(tally, None, spent), "70 lines done");
+    }
 }

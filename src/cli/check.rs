@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     backend::cpu::{CpuDevice, Level},
-    bench::Adapter,
+    bench::{Adapter, Host},
     check::{Checker, Finding, case::Harness},
     engine::Options,
     error::Error,
@@ -50,6 +50,7 @@ fn format(name: &str) -> Result<Format, String> {
 #[derive(Serialize)]
 struct Report {
     version: &'static str,
+    host: Host,
     device: Adapter,
     passed: bool,
     checks: Vec<Finding>,
@@ -93,6 +94,7 @@ pub fn run(args: &Args) -> Outcome {
     }
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
+        host: Host::here(),
         device: Adapter::of(&*device),
         passed: finished.is_ok() && failed == 0,
         checks,

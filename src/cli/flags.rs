@@ -12,6 +12,7 @@ use crate::{
         Api, DeviceChoice, Precision, Upload,
         tables::{CacheType, MAX_DRAFT_ROWS},
     },
+    checkpoint::hub::HubOptions,
     compress::Compression,
     engine::{Draft, Options, Request},
     plan::{Mode, PageCache},
@@ -76,6 +77,29 @@ impl HubFlags {
             ..Options::default()
         }
     }
+}
+
+#[derive(Args)]
+pub struct StoreFlags {
+    /// In place of the standard Hugging Face cache
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// Where quantized copies are kept [default: the user's cache folder]
+    #[arg(long, value_name = "DIR")]
+    pub shard_dir: Option<PathBuf>,
+}
+
+impl StoreFlags {
+    pub fn hub(&self) -> HubOptions {
+        HubOptions { cache_dir: self.cache_dir.clone(), ..HubOptions::default() }
+    }
+}
+
+#[derive(Args)]
+pub struct ThinkingFlags {
+    /// Let a reasoning model think, but leave the thinking out of the output
+    #[arg(long, help_heading = "Answer")]
+    pub hide_thinking: bool,
 }
 
 #[derive(Clone, Copy)]

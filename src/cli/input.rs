@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::outcome::INTERRUPT;
+use super::{outcome::INTERRUPT, output};
 use crate::error::{Error, Result};
 
 /// Reads UTF-8 as Python's text mode would, so a file saved on Windows gives the same tokens. With
@@ -82,6 +82,14 @@ pub fn stdin_may_hold_text() -> bool {
         }
     }
     stdin_is_redirected()
+}
+
+/// Asks on the terminal. Anything but a yes is a no.
+pub fn confirm(question: &str) -> Result<bool> {
+    output::note_inline(format_args!("{question} [y/N] "));
+    let line = unless_interrupted(|| std::io::stdin().lines().next())?;
+    let line = line.transpose().map_err(Error::io("read", Path::new("standard input")))?;
+    Ok(line.is_some_and(|line| ["y", "yes"].contains(&line.trim().to_lowercase().as_str())))
 }
 
 fn unless_interrupted<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {

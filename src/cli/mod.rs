@@ -4,9 +4,11 @@ mod batch;
 mod bench;
 mod chat;
 mod check;
+mod compress;
 mod devices;
 mod flags;
 mod input;
+mod list;
 mod outcome;
 mod output;
 mod perplexity;
@@ -14,8 +16,10 @@ mod plan;
 mod prompt_flags;
 mod pull;
 mod render_template;
+mod rm;
 mod run;
 mod serve;
+mod show;
 mod synthesize;
 mod tokenize;
 
@@ -63,11 +67,24 @@ enum Command {
     /// Download a model into the Hugging Face cache, and print its folder
     #[command(after_help = "Example:\n  sluice pull HuggingFaceTB/SmolLM2-1.7B-Instruct")]
     Pull(pull::Args),
+    /// List the downloads, compressed copies and caches, with their sizes
+    #[command(visible_alias = "ls")]
+    List(list::Args),
+    /// Describe a model: its family, size, context and abilities
+    Show(show::Args),
+    /// Remove downloads or compressed copies
+    #[command(after_help = "Example:\n  sluice rm Qwen3-8B-GGUF:Q8_0")]
+    Rm(rm::Args),
+    /// Write a quantized copy of a 16-bit model that stands alone
+    #[command(after_help = "Example:\n  sluice compress HuggingFaceTB/SmolLM2-1.7B-Instruct -o smol-4bit")]
+    Compress(compress::Args),
     /// Answer many prompts, sharing passes
     #[command(after_help = "Example:\n  sluice batch MODEL -i prompts.jsonl -o answers.jsonl -n 256")]
     Batch(batch::Args),
     /// Show where the weights will live and how fast it will be, without loading them
-    #[command(after_help = "Example:\n  sluice plan MODEL --vram 3.5GiB --ram 12GiB -c 8192")]
+    #[command(
+        after_help = "Examples:\n  sluice plan unsloth/Qwen3-8B-GGUF    # compares its quantizations\n  sluice plan MODEL --vram 3.5GiB --ram 12GiB -p 8000 --parallel 4"
+    )]
     Plan(plan::Args),
     /// Score a text by how well a model predicts it
     Perplexity(perplexity::Args),
@@ -105,6 +122,10 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Chat(args) => chat::run(&args),
         Command::Serve(args) => serve::run(&args),
+        Command::List(args) => list::run(&args),
+        Command::Show(args) => show::run(&args),
+        Command::Rm(args) => rm::run(&args),
+        Command::Compress(args) => compress::run(&args),
         Command::Pull(args) => pull::run(&args),
         Command::Completions { shell } => print_completions(shell),
         Command::Perplexity(args) => perplexity::run(args),

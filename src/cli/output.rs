@@ -19,6 +19,7 @@ use crate::{
     backend::{self, Api, Device, DeviceChoice, gpu::GpuDevice},
     error::{Error, Result},
     scheduler::Event,
+    size::Size,
 };
 
 /// A terminal obeys control characters, and a model, its files or a path may hold any. They are shown
@@ -59,7 +60,19 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 }
 
 pub fn note(text: impl Display) {
-    writeln!(std::io::stderr(), "{}", harmless(&text.to_string())).ok();
+    note_inline(format_args!("{text}\n"));
+}
+
+pub fn note_inline(text: impl Display) {
+    std::io::stderr().write_all(harmless(&text.to_string()).as_bytes()).ok();
+}
+
+pub fn download_size(bytes: u64, missing_bytes: u64) -> String {
+    match missing_bytes {
+        0 => format!("{}, on this machine already", Size(bytes)),
+        _ if missing_bytes == bytes => format!("{} to download", Size(bytes)),
+        _ => format!("{}, of which {} is still to download", Size(bytes), Size(missing_bytes)),
+    }
 }
 
 /// Prints rows in columns as wide as their contents.
@@ -67,9 +80,10 @@ pub fn print_table(header: &[&str], rows: &[Vec<String>]) -> Result<()> {
     let header: Vec<String> = header.iter().map(|&title| title.into()).collect();
     let all = || std::iter::once(&header).chain(rows);
     let width = |column: usize| all().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..header.len()).map(width));
     all().try_for_each(|row| {
         let cells: Vec<_> =
-            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column))).collect();
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", widths[column])).collect();
         print(format_args!("{}\n", cells.join("  ").trim_end()))
     })
 }

@@ -1,6 +1,5 @@
 //! `sluice run`: answers one prompt.
 
-use crate::backend::Api;
 use std::{
     io::IsTerminal,
     path::{Path, PathBuf},
@@ -8,22 +7,29 @@ use std::{
     time::{Duration, Instant},
 };
 
+use console::Style;
+
 use super::{
-    flags::{AnswerFlags, ModelFlags, PromptCacheFlags},
+    flags::{AnswerFlags, ModelFlags, PromptCacheFlags, ThinkingFlags},
     input,
     outcome::{Failure, INTERRUPT, Outcome},
     output::{self, Progress},
 };
 use crate::{
-    engine::{Encoded, Engine, Model, Options, Report, Request},
+    backend::Api,
+    engine::{Encoded, Engine, Model, Options, Report, Request, Update},
     error::Result,
     media::Media,
-    scheduler::Event,
+    scheduler::Notice,
     size::Size,
+    text::Piece,
 };
 
 /// A model that thinks more slowly than this will keep the user waiting for minutes.
 const SLOW_TOKEN: Duration = Duration::from_millis(200);
+
+const SKIPPING_THOUGHTS: &str =
+    "note: the model is thinking before it answers, which can take long; --no-think skips that";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,6 +53,8 @@ pub struct Args {
     trace: Option<PathBuf>,
     #[command(flatten)]
     answer: AnswerFlags,
+    #[command(flatten)]
+    thinking: ThinkingFlags,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -125,11 +133,14 @@ pub fn run(args: Args) -> Outcome {
         );
     }
     let prompt = engine.add_pictures(&request, prompt)?;
-    let report = answer(&mut engine, &request, prompt, !args.json);
+    let report = answer(&mut engine, &request, prompt, &args);
     if let Some(path) = &args.trace {
         engine.runtime().monitor().trace.write_timeline(path)?;
     }
-    let report = report?;
+    let mut report = report?;
+    if args.thinking.hide_thinking {
+        report.hide_thinking();
+    }
     if args.json {
         output::print_json(&report)?;
     } else {
@@ -138,26 +149,35 @@ pub fn run(args: Args) -> Outcome {
     Ok(())
 }
 
-fn answer(engine: &mut Engine, request: &Request, prompt: Encoded, streams: bool) -> Result<Report> {
-    let mut hint =
-        engine.model.tokenizer.template_reads("enable_thinking").then_some(prompt.start.is_thinking);
+fn answer(engine: &mut Engine, request: &Request, prompt: Encoded, args: &Args) -> Result<Report> {
+    let mut may_hint = engine.model.tokenizer.template_reads("enable_thinking");
     let mut progress = Progress::new();
     let start = Instant::now();
     let mut printed = Ok(());
     let mut ends_line = true;
-    let report = engine.generate_after(request, prompt, &mut |event| match event {
-        Event::Text(text) => {
-            progress.clear();
-            if hint.take().is_some_and(|opened| opened || text.contains("<think>")) && start.elapsed() > SLOW_TOKEN {
-                output::note("note: the model is thinking before it answers, which can take long; --no-think skips that");
-            }
-            if streams && printed.is_ok() {
-                printed = progress.print(text);
-                ends_line = text.ends_with('\n');
-                INTERRUPT.fetch_or(printed.is_err(), Ordering::Relaxed);
+    let report = engine.generate_updates(request, prompt, &mut |update| match update {
+        Update::Notice(Notice::Pieces(pieces)) => {
+            for piece in pieces {
+                let is_thinking = matches!(piece, Piece::Thinking(_));
+                if is_thinking && std::mem::take(&mut may_hint) && start.elapsed() > SLOW_TOKEN {
+                    progress.clear();
+                    output::note(SKIPPING_THOUGHTS);
+                }
+                let is_aside = is_thinking || matches!(piece, Piece::Layout(_));
+                if is_aside && args.thinking.hide_thinking {
+                    progress.show_text("thinking");
+                } else if !args.json && printed.is_ok() {
+                    printed = progress.print_styled(
+                        piece.text(),
+                        &if is_aside { Style::new().dim() } else { Style::new() },
+                    );
+                    ends_line = piece.text().ends_with('\n');
+                    INTERRUPT.fetch_or(printed.is_err(), Ordering::Relaxed);
+                }
             }
         }
-        other => progress.follow(other),
+        Update::Notice(Notice::Event(event)) => progress.follow(event),
+        _ => {}
     });
     printed?;
     progress.print(if ends_line { "" } else { "\n" })?;

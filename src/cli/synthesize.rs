@@ -32,12 +32,19 @@ pub struct Args {
     /// The same seed gives the same weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Write sparse files with no weights in them, which serve only `plan` and `show`
+    #[arg(long, conflicts_with = "seed")]
+    headers_only: bool,
 }
 
 pub fn run(args: &Args) -> Outcome {
     let start = Instant::now();
     let checkpoint = Synthetic::new(&args.model, args.format, args.layers.map(usize::from))?;
-    checkpoint.write(&args.folder, args.seed, &Watcher { progress: true, interrupt: INTERRUPT.clone() })?;
+    checkpoint.write(
+        &args.folder,
+        (!args.headers_only).then_some(args.seed),
+        &Watcher { progress: true, interrupt: INTERRUPT.clone() },
+    )?;
     let size = Size(checkpoint.bytes());
     let seconds = start.elapsed().as_secs_f64();
     output::note(format_args!("wrote {size} to {} in {seconds:.1} s", args.folder.display()));

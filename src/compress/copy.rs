@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::{
     compression::Compression,
     folder::{Folder, Inputs},
+    kept::copies_folder,
     origin,
     recipe::{self, Recipe},
     shard::{self, Shard},
@@ -14,7 +15,6 @@ use crate::{
     checkpoint::{Config, Tensors, hub::create_parent},
     error::{Error, Result},
     size::MIB,
-    system,
 };
 
 /// Which weights to quantize, and where to keep them.
@@ -49,6 +49,29 @@ impl Compressor {
         copy.open(source)
     }
 
+    /// Refuses a folder that holds anything but an interrupted copy.
+    pub fn check_destination(path: &Path) -> Result<()> {
+        if path.exists() && Folder::read(path)?.source().is_none() && !Folder::is_vacant(path)? {
+            return Err(Error::InvalidInput(format!("{} is not empty; name a new folder", path.display())));
+        }
+        Ok(())
+    }
+
+    /// Writes a checkpoint that no longer depends on its `source`.
+    pub fn write_alone(&self, folder: &Path, config: &Config, source: &Tensors, path: &Path) -> Result<()> {
+        let compressor = Self { shard_dir: Some(path.to_owned()), watcher: self.watcher.clone(), ..*self };
+        let copy = compressor.plan(folder, config, source)?.ok_or_else(recipe::already_quantized)?;
+        let copy = CompressedCopy { path: path.to_owned(), ..copy };
+        if !Folder::read(path)?.could_resume(&copy.inputs) {
+            return Err(Error::InvalidInput(format!(
+                "{} holds a copy of another model; name a new folder",
+                path.display()
+            )));
+        }
+        copy.write(folder, &self.watcher)?;
+        Folder::disown(path)
+    }
+
     /// What `apply` gives, if it has nothing left to write.
     pub fn finished(&self, folder: &Path, config: &Config, source: Tensors) -> Result<Option<Tensors>> {
         if source.headers_only && (self.compression.is_some() || self.head) {
@@ -65,8 +88,7 @@ impl Compressor {
             None => None,
         };
         let Some(recipe) = recipe else { return Ok(None) };
-        let root = self.shard_dir.clone().or_else(|| Some(system::cache_folder()?.join("compressed")));
-        let root = root.ok_or_else(|| {
+        let root = copies_folder(self.shard_dir.as_deref()).ok_or_else(|| {
             Error::InvalidInput(
                 "there is no cache folder to keep a compressed copy in; give --shard-dir".into(),
             )
@@ -130,7 +152,11 @@ impl CompressedCopy {
         let missing: Vec<_> = shards.iter().filter(|shard| !folder.has(&shard.file_name)).collect();
         let small_bytes: u64 = small_files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
         let needed_bytes = missing.iter().copied().map(Shard::file_bytes).sum::<u64>() + small_bytes + MIB;
-        work::check_space(&self.path, needed_bytes, "make room, or choose another disk with --shard-dir")?;
+        work::check_space(
+            &self.path,
+            needed_bytes,
+            "make room, or choose another disk with --shard-dir or -o",
+        )?;
         match shards.len() - missing.len() {
             0 => tracing::info!("compressing once, into {}", self.path.display()),
             done => {

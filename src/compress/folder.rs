@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::ErrorKind,
     path::{Path, PathBuf},
 };
@@ -16,7 +16,10 @@ use super::{
     work::{self, Watcher},
 };
 use crate::{
-    checkpoint::{hub::is_named_template, wait_for_lock},
+    checkpoint::{
+        hub::{POOLING_CONFIG, is_named_template, names_in},
+        wait_for_lock,
+    },
     error::{Error, Result},
     small_file,
 };
@@ -66,6 +69,40 @@ impl Folder {
         let doing = format!("writing {}", path.display());
         let lock = wait_for_lock(&path.join(LOCK), &doing, || watcher.check_interrupt())?;
         Ok(Self { _lock: Some(lock), ..Self::read(path)? })
+    }
+
+    /// The model's folder, if this is a copy at all.
+    pub fn source(&self) -> Option<&str> {
+        (!self.marker.files.is_empty()).then_some(&self.marker.source)
+    }
+
+    pub fn is_vacant(path: &Path) -> Result<bool> {
+        Ok(names_in(path)?.iter().all(|name| [LOCK, NEXT_MARKER].contains(&name.as_str())))
+    }
+
+    pub fn could_resume(&self, inputs: &Inputs) -> bool {
+        self.source().is_none() || self.marker.inputs.weights == inputs.weights
+    }
+
+    /// Leaves a plain checkpoint.
+    pub fn disown(path: &Path) -> Result<()> {
+        [MARKER, NEXT_MARKER, LOCK].iter().try_for_each(|name| remove(&path.join(name)))
+    }
+
+    /// Removes all that we wrote there, and the folder unless it holds more.
+    pub fn remove(path: &Path) -> Result<()> {
+        let lock = File::open(path.join(LOCK)).ok();
+        if lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock))) {
+            return Err(Error::checkpoint(path, "another program is writing this copy; stop it first"));
+        }
+        for file in Self::read(path)?.marker.files.keys().map(|name| path.join(name)) {
+            remove(&file)?;
+            file.parent().map(fs::remove_dir);
+        }
+        drop(lock);
+        Self::disown(path)?;
+        fs::remove_dir(path).ok();
+        Ok(())
     }
 
     pub fn is_finished(&self, inputs: &Inputs) -> bool {
@@ -133,7 +170,7 @@ fn read_marker(path: &Path) -> Result<Marker> {
     }
     // These names may be deleted, so none may lead out of the folder.
     let is_plain = |name: &String| !name.starts_with('.') && !name.contains(['/', '\\', ':']);
-    let is_ours = |name: &String| is_plain(name) || is_named_template(name);
+    let is_ours = |name: &String| is_plain(name) || is_named_template(name) || name == POOLING_CONFIG;
     let is_sound = |marker: &Marker| !marker.files.is_empty() && marker.files.keys().all(is_ours);
     Marker::deserialize(value).ok().filter(is_sound).ok_or_else(damaged)
 }

@@ -5,6 +5,7 @@ mod compression;
 mod convert;
 mod copy;
 mod folder;
+mod kept;
 mod origin;
 mod placeholders;
 mod presets;
@@ -16,5 +17,6 @@ mod work;
 
 pub use compression::Compression;
 pub use copy::Compressor;
+pub use kept::{KeptCopy, kept_copies};
 pub use synthetic::{Synthetic, SyntheticFormat};
 pub use work::Watcher;

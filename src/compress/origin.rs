@@ -18,7 +18,9 @@ use crate::{
 };
 
 /// Copied as they are, where the model has them. Python files are not, so no code is passed on.
-const SMALL_FILES: [&str; 14] = [
+const SMALL_FILES: [&str; 17] = [
+    hub::MODULES,
+    hub::POOLING_CONFIG,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -28,6 +30,7 @@ const SMALL_FILES: [&str; 14] = [
     "processor_config.json",
     "qwen.tiktoken",
     "special_tokens_map.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

@@ -155,7 +155,9 @@ impl ShardWriter {
         bytes.resize(self.data_start as usize, b' ');
         self.write_at(0, &bytes)?;
         let file = self.file.into_inner().unwrap_or_else(PoisonError::into_inner);
-        file.sync_all().map_err(Error::io("write", &self.path))
+        file.set_len(self.data_start + self.data_bytes)
+            .and_then(|()| file.sync_all())
+            .map_err(Error::io("write", &self.path))
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {

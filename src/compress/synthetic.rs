@@ -140,19 +140,30 @@ impl Synthetic {
         self.shards.iter().map(Shard::file_bytes).sum()
     }
 
-    /// The same seed gives the same bytes, on any number of cores.
-    pub fn write(&self, folder: &Path, seed: u64, watcher: &Watcher) -> Result<()> {
+    /// The same seed gives the same bytes, on any number of cores. With none, the weights are holes in the files.
+    pub fn write(&self, folder: &Path, seed: Option<u64>, watcher: &Watcher) -> Result<()> {
         fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
         if fs::read_dir(folder).map_err(Error::io("read", folder))?.next().is_some() {
             return Err(Error::InvalidInput(format!("{} is not empty; name a new folder", folder.display())));
         }
-        work::check_space(folder, self.bytes() + MIB, "make room, or write fewer --layers")?;
+        work::check_space(
+            folder,
+            seed.map_or(0, |_| self.bytes()) + MIB,
+            "make room, or write fewer --layers",
+        )?;
         let work = watcher.begin("writing", self.bytes());
-        let mut random = Random::new(seed);
+        let mut random = seed.map(Random::new);
         for shard in &self.shards {
             let mut out = shard.create(folder)?;
             for weight in &shard.weights {
-                write_weight(&mut out, weight, &mut random, &work)?;
+                match (&mut random, &weight.fill) {
+                    (Some(random), _) => write_weight(&mut out, weight, random, &work)?,
+                    (None, Fill::Nf4(_)) => {
+                        let none = NestedScales { codes: Vec::new(), scales: Vec::new(), offset: 0.0 };
+                        companions::write_nf4(&mut out, &weight.name, &weight.shape, Float::Bf16, &none)?;
+                    }
+                    (None, _) => {}
+                }
             }
             out.finish()?;
         }

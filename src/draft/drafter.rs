@@ -3,8 +3,9 @@
 use super::tree::Tree;
 use crate::{error::Result, sampling::Sampler};
 
+/// Names a request among those of one engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RequestId(pub u64);
+pub struct RequestId(pub(crate) u64);
 
 /// A request that is decoding.
 pub struct Query<'a> {

@@ -2,10 +2,11 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{drafter::DraftPlan, identity::Identity, model::Model, options::Options};
+use super::{drafter::DraftPlan, identity::Identity, model::Model, options::Options, report::Report};
 use crate::{
     backend::{self, Device, DeviceInfo},
     checkpoint::{Source, Tensors},
+    draft::RequestId,
     error::Result,
     kv::disk::{Digest, Folder, digest_of},
     model::Adapter,
@@ -25,6 +26,8 @@ pub struct Engine {
     pub(crate) scheduler: Scheduler,
     pub(crate) load_seconds: f64,
     pub(super) submitted: u64,
+    /// Requests that have ended, until `step` gives them out.
+    pub(super) unreported: Vec<(RequestId, Result<Report>)>,
 }
 
 impl Engine {
@@ -87,6 +90,7 @@ impl Engine {
             model: Arc::new(model),
             load_seconds: start.elapsed().as_secs_f64(),
             submitted: 0,
+            unreported: Vec::new(),
         })
     }
 

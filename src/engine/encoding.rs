@@ -43,6 +43,7 @@ impl Model {
         if !request.media().is_empty() {
             self.check_sees()?;
         }
+        self.check_tools(request)?;
         let check_far_longer = |text: &str| match self.tokenizer.count_beyond(text, self.context as usize) {
             Some(counted) => self.check_length(counted, false),
             None => Ok(()),
@@ -66,6 +67,18 @@ impl Model {
         let grammar =
             request.constraint.binds(request.tools()).then(|| self.grammar(request, start, may_think));
         Ok(Encoded { ids, start, pictures: Pictures::default(), grammar: grammar.transpose()? })
+    }
+
+    /// Tools that were given as a mere variable of the template are its own business.
+    fn check_tools(&self, request: &Request) -> Result<()> {
+        let problem = match request.tools() {
+            tools if tools.is_empty() || !request.parts_reply => return Ok(()),
+            _ if !matches!(request.prompt, Prompt::Chat(_)) => "a raw prompt has no place for tools",
+            _ if !self.tokenizer.takes_tools() => "this model's chat template has no place for tools",
+            tools if tools.iter().all(|tool| tool["function"]["name"].is_string()) => return Ok(()),
+            _ => "each tool needs a `function` with a `name`",
+        };
+        Err(Error::InvalidInput(problem.into()))
     }
 
     fn grammar(&self, request: &Request, start: ReplyStart, may_think: bool) -> Result<Grammar> {

@@ -6,7 +6,7 @@ use super::{
     core::Engine,
     encoding::Encoded,
     model::Model,
-    report::{Drafting, Placement, Profile, Report},
+    report::{Drafting, Placement, Profile, Report, ToolCall},
     request::{Prompt, Request},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     sampling::Sampler,
     scheduler::{Answer, Event, FinishReason, Job, Notice, Pooler, Rules},
     system,
-    text::{PieceStream, ReplyReader, StopScanner},
+    text::{PieceStream, Reply, ReplyReader, StopScanner},
 };
 
 pub enum Update<'a> {
@@ -29,16 +29,6 @@ impl Engine {
     /// Answers a request, telling `on_event` of the text as it comes.
     pub fn generate(&mut self, request: &Request, mut on_event: impl FnMut(Event)) -> Result<Report> {
         let prompt = self.add_pictures(request, self.model.encode_text(request)?)?;
-        self.generate_after(request, prompt, &mut on_event)
-    }
-
-    /// With the request's prompt already encoded.
-    pub(crate) fn generate_after(
-        &mut self,
-        request: &Request,
-        prompt: Encoded,
-        on_event: &mut dyn FnMut(Event),
-    ) -> Result<Report> {
         self.generate_updates(request, prompt, &mut |update| {
             if let Update::Notice(Notice::Event(event)) = update {
                 on_event(event);
@@ -46,21 +36,24 @@ impl Engine {
         })
     }
 
-    /// Likewise, but tells of every update before the last.
+    /// With the request's prompt already encoded. It tells of every update before the last.
     pub(crate) fn generate_updates(
         &mut self,
         request: &Request,
         prompt: Encoded,
         on_update: &mut dyn FnMut(Update),
     ) -> Result<Report> {
-        let own = self.submit(request, prompt)?;
+        let own = self.enqueue(request, prompt)?;
         let mut finished = None;
         loop {
-            let stepped = self.step(&mut |id, update| match update {
+            let mut others = Vec::new();
+            let stepped = self.advance(&mut |id, update| match update {
+                Update::Finished(report) if id != own => others.push((id, report.map(|report| *report))),
                 _ if id != own => {}
                 Update::Finished(report) => finished = Some(report),
                 other => on_update(other),
             });
+            self.unreported.extend(others);
             stepped.inspect_err(|_| self.scheduler.cancel(own))?;
             if let Some(report) = finished {
                 return report.map(|report| *report);
@@ -76,7 +69,7 @@ impl Engine {
     }
 
     /// Queues a request whose prompt has been encoded, with its pictures.
-    pub(crate) fn submit(&mut self, request: &Request, mut prompt: Encoded) -> Result<RequestId> {
+    pub(crate) fn enqueue(&mut self, request: &Request, mut prompt: Encoded) -> Result<RequestId> {
         let vocabulary = self.runtime().planner.program.vocabulary();
         if let Some(&token) = prompt.ids.iter().find(|&&token| token >= vocabulary) {
             return Err(unknown_token(token, vocabulary.into()));
@@ -109,7 +102,7 @@ impl Engine {
     }
 
     /// Runs one pass for all the requests. An error is the engine's, not one request's.
-    pub(crate) fn step(&mut self, listener: &mut dyn FnMut(RequestId, Update)) -> Result<()> {
+    pub(crate) fn advance(&mut self, listener: &mut dyn FnMut(RequestId, Update)) -> Result<()> {
         let start = Instant::now();
         let is_loading = self.runtime().plan().is_none() && self.runtime().counts().passes == 0;
         let ended = self.scheduler.step(&mut |id, progress| listener(id, Update::Notice(progress)))?;
@@ -147,7 +140,16 @@ impl Engine {
             |bytes: u64| (counts.expert_bytes > 0).then(|| bytes as f64 / counts.expert_bytes as f64);
         job.tokens.truncate(job.prompt_tokens);
         job.pictures.restore_placeholders(&mut job.tokens);
+        let Reply { thinking, content, calls } = std::mem::take(&mut job.answer.reply);
+        let tool_calls = calls.into_iter().enumerate().map(|(index, call)| ToolCall {
+            id: format!("call_{}_{index}", job.id.0),
+            name: call.name,
+            arguments: call.arguments,
+        });
         Ok(Report {
+            content,
+            reasoning_content: Some(thinking).filter(|thinking| !thinking.is_empty()),
+            tool_calls: tool_calls.collect(),
             stop_string: job.answer.stop_string(),
             thinking_tokens: job.answer.thinking_tokens,
             text: job.answer.text,
@@ -193,10 +195,11 @@ fn answer_rules(model: &Model, request: &Request, prompt: &mut Encoded) -> Resul
         (format, tags) = (format.only_as_written(), model.grammar_tags());
     }
     let context = if is_chat && !prompt.start.is_continued { &[] } else { &prompt.ids[..] };
+    let reader = is_chat.then(|| ReplyReader::new(format, prompt.start, request.tools().to_vec()));
+    let (reader, follower) = if request.parts_reply { (reader, None) } else { (None, reader) };
     let stream = PieceStream {
         decoder: tokenizer.decoder(context, &tags),
-        reader: (is_chat && request.parts_reply)
-            .then(|| ReplyReader::new(format, prompt.start, request.tools().to_vec())),
+        reader,
         scanner: StopScanner::new(&request.stop),
     };
     let mut end_tokens = Vec::from_iter(request.stop.iter().filter_map(|stop| tokenizer.special_token(stop)));
@@ -214,6 +217,6 @@ fn answer_rules(model: &Model, request: &Request, prompt: &mut Encoded) -> Resul
         end_tokens,
         max_tokens,
         alternatives: request.alternatives,
-        parts_reply: request.parts_reply,
+        follower,
     })
 }

@@ -2,6 +2,8 @@
 
 use std::{
     borrow::Cow,
+    collections::BTreeMap,
+    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
@@ -14,7 +16,7 @@ use super::{
 use crate::{
     backend::Device,
     checkpoint::{
-        Config, Tensors,
+        Config, Source, Tensors,
         gguf::Companions,
         hub::{LocalModel, Repository},
     },
@@ -130,12 +132,41 @@ impl Model {
 
     /// The tensors to run, compressed first if the options ask for it.
     pub fn download(&self) -> Result<Tensors> {
+        self.compressor.apply(self.repository.folder(), &self.config, self.download_source()?)
+    }
+
+    /// Gives the bytes of the weights before and after.
+    pub fn compress_into(&self, folder: &Path) -> Result<[u64; 2]> {
+        if self.adapter.is_some() {
+            return Err(Error::InvalidInput(
+                "an adapter cannot be compressed; compress its base, and run that with --lora".into(),
+            ));
+        }
+        Compressor::check_destination(folder)?;
+        let source = self.download_source()?;
+        self.compressor.write_alone(self.repository.folder(), &self.config, &source, folder)?;
+        Ok([source, Tensors::open(folder)?].map(|tensors| tensors.files().values().sum()))
+    }
+
+    /// The length of each file of weights that a run needs, downloaded or not.
+    pub fn files(&self, source: &Tensors) -> Result<BTreeMap<PathBuf, u64>> {
+        let mut files = source.files();
+        for companion in self.companions.files() {
+            if let (_, Source::File { path, bytes, .. }) = self.repository.open(&companion)? {
+                files.insert(path, bytes);
+            }
+        }
+        Ok(files)
+    }
+
+    fn download_source(&self) -> Result<Tensors> {
         self.repository.download_weights()?;
         self.repository.download_files(&self.companions.files())?;
-        let folder = self.repository.folder();
-        let source =
-            if self.config.is_gguf { Tensors::survey(&self.repository)? } else { Tensors::open(folder)? };
-        self.compressor.apply(folder, &self.config, source)
+        if self.config.is_gguf {
+            Tensors::survey(&self.repository)
+        } else {
+            Tensors::open(self.repository.folder())
+        }
     }
 
     /// What `download` would make of the model's own tensors, or `None` if it would have to compress.

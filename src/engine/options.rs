@@ -87,6 +87,8 @@ pub struct Options {
     /// Keeps the cache of recent requests, so that a conversation's next turn computes only its
     /// new tokens. Where weights stream, that memory is then not there for them.
     pub reuse_prefixes: bool,
+    /// The most requests that share a pass, up to 256; by default 64. Others wait their turn.
+    pub parallel: Option<usize>,
     /// Refuses images and videos. A vision tower costs nothing until it is used, with or without this.
     pub text_only: bool,
     /// The most pixels of an image, or of each frame of a video; a larger one is scaled down. By
@@ -109,8 +111,6 @@ pub struct Options {
     pub(crate) timeline: bool,
     /// Even `--mode auto` selects an adapter.
     pub(crate) names_a_mode: bool,
-    /// The most requests in one pass.
-    pub(crate) parallel: Option<usize>,
     /// A long prompt is computed in pieces, so that the other answers keep their pace.
     pub(crate) paces_prefill: bool,
 }
@@ -128,6 +128,9 @@ impl Options {
         }
         if self.cpu_share.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
             return Err(Error::InvalidInput("the CPU's share must be from 0 to 1".into()));
+        }
+        if self.parallel.is_some_and(|count| !(1..=256).contains(&count)) {
+            return Err(Error::InvalidInput("from 1 to 256 requests can share a pass".into()));
         }
         let counts = [
             ("layers per batch", self.layers_per_batch.map(u64::from)),

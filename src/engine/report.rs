@@ -1,12 +1,14 @@
 //! What a run produced, and what it cost.
 
 use serde::{Serialize, Serializer};
+use serde_json::{Map, Value, json};
 
 use crate::{
     backend::{DeviceInfo, Upload},
     plan::{Plan, Planner, Tier},
     program::Stage,
     scheduler::FinishReason,
+    text::Message,
     trace::Counts,
 };
 
@@ -17,11 +19,17 @@ pub struct Report {
     /// The one at which it ended.
     #[serde(skip)]
     pub(crate) stop_string: Option<String>,
-    /// Counted only where the reply is parted.
     #[serde(skip)]
     pub(crate) thinking_tokens: usize,
-    /// The answer.
+    /// The answer as the model wrote it, with any thinking and tool calls.
     pub text: String,
+    /// The answer without those.
+    pub content: String,
+    /// What a reasoning model thought before it answered.
+    pub reasoning_content: Option<String>,
+    /// The calls that it made of the request's tools.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
     /// Why it ended.
     pub finish_reason: FinishReason,
     /// The prompt as the model saw it.
@@ -66,6 +74,51 @@ pub struct Report {
     pub placement: Placement,
     /// Where the time went.
     pub profile: Profile,
+}
+
+impl Report {
+    /// The answer as the conversation's next request should hold it.
+    pub fn message(&self) -> Message {
+        let mut message = Message::assistant(&self.content);
+        message
+            .fields
+            .extend(self.reasoning_content.clone().map(|text| ("reasoning_content".into(), text.into())));
+        if !self.tool_calls.is_empty() {
+            let calls = self.tool_calls.iter().map(|ToolCall { id, name, arguments }| {
+                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+            });
+            message.fields.insert("tool_calls".into(), calls.collect());
+        }
+        message
+    }
+
+    pub(crate) fn hide_thinking(&mut self) {
+        if self.reasoning_content.take().is_some() {
+            self.text.clone_from(&self.content);
+        }
+    }
+}
+
+/// A call of a tool, read from the model's own notation.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// Ties the result to the call.
+    pub id: String,
+    /// The tool's.
+    pub name: String,
+    /// By parameter.
+    pub arguments: Map<String, Value>,
+}
+
+impl ToolCall {
+    /// The message that gives the model this call's result.
+    pub fn result(&self, content: impl Into<String>) -> Message {
+        let mut message = Message::new("tool", content);
+        message.fields.insert("tool_call_id".into(), self.id.clone().into());
+        message.fields.insert("name".into(), self.name.clone().into());
+        message
+    }
 }
 
 /// Speculation's totals.

@@ -32,7 +32,7 @@ pub struct Request {
     pub template_variables: Map<String, Value>,
     /// Reports each token as it is drawn, with so many of the most probable ones.
     pub(crate) alternatives: Option<usize>,
-    /// Reports a chat answer in pieces. Stop strings then apply to its content alone.
+    /// Stop strings apply to the content of a chat answer alone, and not to its thinking or calls.
     pub(crate) parts_reply: bool,
     pub(crate) constraint: Constraint,
     /// Is added to these tokens' logits.
@@ -50,6 +50,24 @@ impl Request {
     /// Text to continue, with no template. Control tokens in it are parsed.
     pub fn raw(text: impl Into<String>) -> Self {
         Self::new(Prompt::Raw(text.into()))
+    }
+
+    /// Holds the answer's [`content`](crate::Report::content) to a JSON schema. Thinking stays free.
+    #[must_use]
+    pub fn with_schema(mut self, schema: Value) -> Self {
+        self.constraint.schema = Some(schema);
+        self
+    }
+
+    /// Offers tools in a chat, each in OpenAI's form: `{"type": "function", "function": {"name": ...}}`.
+    /// The model's calls come back in [`Report::tool_calls`](crate::Report::tool_calls).
+    #[must_use]
+    pub fn with_tools(mut self, tools: Vec<Value>) -> Self {
+        if !tools.is_empty() {
+            self.template_variables.insert("tools".into(), tools.into());
+            self.parts_reply = true;
+        }
+        self
     }
 
     /// Those that the model is shown, and so may call.

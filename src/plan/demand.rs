@@ -46,16 +46,20 @@ pub struct Demand {
 impl Demand {
     /// One sequence of so many tokens, a token a pass.
     pub fn decoding(cache: &CacheShape, tokens: u32) -> Self {
+        Self::decoding_together(cache, tokens, 1)
+    }
+
+    pub fn decoding_together(cache: &CacheShape, tokens: u32, sequences: u32) -> Self {
         let units = |pool: &Pool| UnitDemand {
-            between_passes: pool.most_kept_units(),
-            at_most: pool.units_for(tokens),
+            between_passes: pool.most_kept_units().saturating_mul(sequences),
+            at_most: pool.units_for(tokens) * sequences,
         };
         Self {
-            rows: MIN_ROWS,
-            logit_rows: 1,
+            rows: MIN_ROWS.max(sequences),
+            logit_rows: sequences,
             draft_rows: 0,
-            tokens,
-            table_entries: Self::table_entries_for(tokens.div_ceil(PAGE_TOKENS)),
+            tokens: tokens * sequences,
+            table_entries: Self::table_entries_for(tokens.div_ceil(PAGE_TOKENS) * sequences),
             units: cache.pools.iter().map(units).collect(),
         }
     }

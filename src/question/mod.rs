@@ -7,6 +7,8 @@ mod messages;
 mod parameters;
 mod refusal;
 
+pub use constraints::set_effort;
 pub use json::parse_object;
+pub use messages::read as read_messages;
 pub use parameters::{Defaults, Endpoint, Form, Question};
 pub use refusal::Refusal;

@@ -6,7 +6,7 @@ use crate::{
     backend::kernel::Summary,
     error::{Error, Result},
     sampling::{Sampler, keep_best},
-    text::{Ending, Grammar, Piece, PieceStream},
+    text::{Ending, Grammar, Piece, PieceStream, Reply, ReplyReader},
 };
 
 /// Why an answer ended.
@@ -28,8 +28,8 @@ pub struct Rules {
     pub max_tokens: usize,
     /// Each token is reported with so many of the most probable ones.
     pub alternatives: Option<usize>,
-    /// The reply is reported in pieces.
-    pub parts_reply: bool,
+    /// Parts the text that has passed the stop strings, for a stream that does not part it before them.
+    pub follower: Option<ReplyReader>,
     pub grammar: Option<Grammar>,
 }
 
@@ -49,7 +49,9 @@ pub struct Answer {
     /// Those that the caller asked for and has not heard yet.
     pub choices: Vec<Choice>,
     /// Likewise.
-    pub pieces: Option<Vec<Piece>>,
+    pub pieces: Vec<Piece>,
+    pub reply: Reply,
+    follower: Option<ReplyReader>,
     alternatives: Option<usize>,
     end_tokens: Vec<u32>,
     stream: PieceStream,
@@ -63,7 +65,7 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(rules: Rules) -> Self {
-        let Rules { sampler, stream, end_tokens, max_tokens, alternatives, parts_reply, grammar } = rules;
+        let Rules { sampler, stream, end_tokens, max_tokens, alternatives, follower, grammar } = rules;
         Self {
             token_ids: Vec::new(),
             logprobs: Vec::new(),
@@ -73,7 +75,9 @@ impl Answer {
             sampler,
             choices: Vec::new(),
             alternatives,
-            pieces: parts_reply.then(Vec::new),
+            pieces: Vec::new(),
+            reply: Reply::default(),
+            follower,
             end_tokens,
             stream,
             shown_bytes: 0,
@@ -153,6 +157,7 @@ impl Answer {
         self.add(pieces);
         if self.stream.scanner.has_stopped() {
             self.finish_reason = Some(FinishReason::Stop);
+            self.finish_follower(Ending::Whole);
         } else if self.grammar.as_ref().is_some_and(Grammar::is_complete) {
             self.finish(FinishReason::Stop)?;
         } else if self.token_ids.len() == self.max_tokens {
@@ -166,20 +171,33 @@ impl Answer {
     }
 
     fn add(&mut self, pieces: Vec<Piece>) {
+        self.text.extend(pieces.iter().map(Piece::text));
+        let pieces = match &mut self.follower {
+            Some(follower) => pieces.iter().flat_map(|piece| follower.push(piece.text())).collect(),
+            None => pieces,
+        };
+        self.add_to_reply(pieces);
+    }
+
+    fn finish_follower(&mut self, ending: Ending) {
+        let held = self.follower.as_mut().map_or(Vec::new(), |follower| follower.finish(ending));
+        self.add_to_reply(held);
+    }
+
+    fn add_to_reply(&mut self, pieces: Vec<Piece>) {
         if pieces.iter().any(|piece| matches!(piece, Piece::Thinking(_))) {
             self.thinking_tokens = self.token_ids.len();
         }
-        self.text.extend(pieces.iter().map(Piece::text));
-        if let Some(unheard) = &mut self.pieces {
-            unheard.extend(pieces);
-        }
+        pieces.iter().for_each(|piece| self.reply.add(piece));
+        self.pieces.extend(pieces);
     }
 
     pub fn finish(&mut self, reason: FinishReason) -> Result<()> {
         if self.finish_reason.is_none() {
-            let pieces =
-                self.stream.finish(if reason == FinishReason::Stop { Ending::Whole } else { Ending::Cut })?;
+            let ending = if reason == FinishReason::Stop { Ending::Whole } else { Ending::Cut };
+            let pieces = self.stream.finish(ending)?;
             self.add(pieces);
+            self.finish_follower(ending);
             self.finish_reason =
                 Some(if self.stream.scanner.has_stopped() { FinishReason::Stop } else { reason });
         }

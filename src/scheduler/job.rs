@@ -42,7 +42,7 @@ pub enum Notice<'a> {
     Event(Event<'a>),
     /// For a request that asked for alternatives. They come before their text.
     Choices(Vec<Choice>),
-    /// For a request that asked for its reply in parts.
+    /// The same text, parted into thinking, content and calls.
     Pieces(Vec<Piece>),
     /// In place of an answer.
     Embedding(Vec<f32>),

@@ -65,7 +65,11 @@ impl Scheduler {
     }
 
     pub fn contains(&self, id: RequestId) -> bool {
-        self.waiting.iter().chain(self.running.iter().map(|running| &running.job)).any(|job| job.id == id)
+        self.ids().any(|own| own == id)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = RequestId> {
+        self.running.iter().map(|running| &running.job).chain(&self.waiting).map(|job| job.id)
     }
 
     /// Those that run and those that wait.

@@ -115,8 +115,8 @@ fn emit(job: &mut Job, listener: Listener) {
     if !answer.choices.is_empty() {
         listener(job.id, Notice::Choices(std::mem::take(&mut answer.choices)));
     }
-    if let Some(pieces) = answer.pieces.as_mut().filter(|pieces| !pieces.is_empty()) {
-        listener(job.id, Notice::Pieces(std::mem::take(pieces)));
+    if !answer.pieces.is_empty() {
+        listener(job.id, Notice::Pieces(std::mem::take(&mut answer.pieces)));
     }
     if let Some(text) = answer.new_text() {
         listener(job.id, Notice::Event(Event::Text(text)));

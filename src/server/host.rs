@@ -7,7 +7,7 @@ use tokio::sync::{Mutex, RwLock, oneshot};
 
 use super::worker::{Command, Current, Lease, Loaded};
 use crate::{
-    checkpoint::hub::{LocalModel, local_models},
+    checkpoint::hub::{LocalModel, full_name, local_models},
     engine::Options,
     error::{Error, Result},
     model,
@@ -69,7 +69,13 @@ impl Host {
         if let Some(loaded) = self.loaded().filter(|loaded| is_meant(&loaded.local.name)) {
             return Ok(loaded.local.clone());
         }
-        self.list().await?.into_iter().find(|model| is_meant(&model.name)).ok_or_else(|| unknown(name))
+        let all = self.list().await?;
+        let names = || all.iter().map(|model| model.name.as_str());
+        let full = match names().find(|own| is_meant(own)) {
+            Some(own) => Some(own),
+            None => full_name(name.strip_suffix(":latest").unwrap_or(name), names())?,
+        };
+        all.iter().find(|model| Some(model.name.as_str()) == full).cloned().ok_or_else(|| unknown(name))
     }
 
     /// Waits until the model is loaded. It then stays so while the lease is held.

@@ -79,17 +79,9 @@ pub async fn show(intake: Intake) -> Answer {
             ),
         };
         let family: String = model.config.require("model_type")?;
-        let tokenizer = &model.tokenizer;
-        let capabilities = [
-            ("completion", model.embedder().is_err()),
-            ("embedding", model.embedder().is_ok()),
-            ("tools", tokenizer.takes_tools()),
-            ("thinking", tokenizer.thinks()),
-            ("vision", model.check_sees().is_ok()),
-        ];
         let mut shown = tag(&local);
         shown["details"]["family"] = json!(family);
-        shown["capabilities"] = capabilities.iter().filter(|(_, has)| *has).map(|(name, _)| *name).collect();
+        shown["capabilities"] = model.capabilities().into();
         shown["model_info"] =
             json!({"general.architecture": family, format!("{family}.context_length"): model.context});
         Ok(Json(shown))

@@ -134,7 +134,7 @@ impl Worker<'_> {
         let Some(engine) = self.engine.as_mut().filter(|_| !order.sender.is_closed()) else { return };
         for (index, (request, prompt)) in order.prompts.into_iter().enumerate() {
             let client = Client { index, sender: order.sender.clone(), _lease: order.lease.clone() };
-            match engine.submit(&request, prompt) {
+            match engine.enqueue(&request, prompt) {
                 Ok(id) => _ = clients.insert(id, client),
                 Err(error) => client.tell(News::Finished(Err(error.into()))),
             }
@@ -186,7 +186,7 @@ fn run_pass(engine: &mut Engine, clients: &mut Clients, interrupt: &AtomicBool) 
 
 fn step(engine: &mut Engine, clients: &mut Clients, interrupt: &AtomicBool) -> Result<()> {
     let mut is_abandoned = false;
-    let outcome = engine.step(&mut |id, update| {
+    let outcome = engine.advance(&mut |id, update| {
         let news = match update {
             Update::Notice(Notice::Choices(choices)) => News::Choices(choices),
             Update::Notice(Notice::Pieces(pieces)) => News::Pieces(pieces),

@@ -77,11 +77,11 @@ impl Message {
         Self { media: media.into_iter().map(|one| (0, one)).collect(), ..self }
     }
 
-    /// The content is a list if it has pictures, or has parts that the template `takes_parts` of.
+    /// As JSON. The content is a list if it has pictures, or has parts that the reader `takes_parts` of.
     /// Otherwise parts are joined by newlines, as in vLLM.
-    pub(super) fn for_template(&self, takes_parts: bool) -> Value {
+    pub(crate) fn with_parts(&self, takes_parts: bool, picture: fn(&Media) -> Value) -> Value {
         let mut message = json!(self);
-        let pictures = self.media.iter().map(|(place, media)| (*place, Some(json!({"type": media.kind()}))));
+        let pictures = self.media.iter().map(|(place, media)| (*place, Some(picture(media))));
         let mut cuts = Vec::from_iter(pictures.chain(self.part_starts.iter().map(|&place| (place, None))));
         if !cuts.is_empty() {
             cuts.sort_by_key(|cut| cut.0);
@@ -101,6 +101,11 @@ impl Message {
                 }
             };
         }
+        message
+    }
+
+    pub(super) fn for_template(&self, takes_parts: bool) -> Value {
+        let mut message = self.with_parts(takes_parts, |media| json!({"type": media.kind()}));
         // As in transformers, templates find the thinking under either of their names for it.
         let names = ["reasoning_content", "thinking", "reasoning"];
         if let Some(thinking) =

@@ -204,6 +204,14 @@ impl Tokenizer {
         TextDecoder::new(self.vocabulary.clone(), context, tags)
     }
 
+    /// With the special tokens. It fails on an id that the vocabulary lacks.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
+        match ids.iter().find(|&&id| self.vocabulary.id_to_token(id).is_none()) {
+            Some(id) => Err(format!("the vocabulary has no token {id}")),
+            None => self.vocabulary.decode(ids, false).map_err(|cause| cause.to_string()),
+        }
+    }
+
     /// What a token stands for, which may be part of a character.
     pub fn token_bytes(&self, id: u32) -> Vec<u8> {
         let decode = |ids: &[u32]| self.vocabulary.decode(ids, false).unwrap_or_default();

@@ -32,7 +32,11 @@ impl Cache {
 
     fn command(&self, model: &Path, flags: &[&str]) -> std::process::Command {
         let mut command = run(model, &["--json", "--temp", "0", "--repeat-penalty", "1", "--ignore-eos"]);
-        command.env("SLUICE_DEVICE", "cpu").args(["-n", "8", "--prompt-cache"]).arg(self.folder()).args(flags);
+        command
+            .env("SLUICE_DEVICE", "cpu")
+            .args(["-n", "8", "--prompt-cache"])
+            .arg(self.folder())
+            .args(flags);
         command
     }
 
@@ -57,7 +61,10 @@ fn a_second_process_goes_on_from_the_first_in_every_kind_of_cache() {
     }
     for flags in [&["--device", "0"][..], &["--device", "0", "--mode", "stream", "--cpu-share", "0.5"]] {
         let own = Cache::new();
-        assert_eq!([own.reused(HYBRID, flags), own.reused(HYBRID, flags), own.reused(HYBRID, &[])], [0, 256, 256]);
+        assert_eq!(
+            [own.reused(HYBRID, flags), own.reused(HYBRID, flags), own.reused(HYBRID, &[])],
+            [0, 256, 256]
+        );
     }
 }
 
@@ -66,8 +73,13 @@ fn other_weights_settings_or_pictures_are_a_miss() {
     let cache = Cache::new();
     let model = Scratch::of(SMALL);
     let prompt = case(SMALL, "raw-300").prompt;
-    let ask = |flags: &[&str]| reused(&cache.command(model.path(), flags).args(["--raw", "-p", &prompt]).finish().json());
-    assert_eq!([ask(&[]), ask(&["--cache-type", "q8"]), ask(&["--precision", "fast"]), ask(&[])], [0, 0, 0, 256]);
+    let ask = |flags: &[&str]| {
+        reused(&cache.command(model.path(), flags).args(["--raw", "-p", &prompt]).finish().json())
+    };
+    assert_eq!(
+        [ask(&[]), ask(&["--cache-type", "q8"]), ask(&["--precision", "fast"]), ask(&[])],
+        [0, 0, 0, 256]
+    );
     model.set("config.json", "rms_norm_eps", 0.01.into());
     assert_eq!(ask(&[]), 0);
     model.edit_weights("model.safetensors", |_, data| data[data.len() / 2] ^= 1);
@@ -89,7 +101,9 @@ fn a_damaged_entry_is_a_miss_and_is_written_anew() {
     type Damage = fn(&mut Vec<u8>);
     let flip: Damage = |bytes| *bytes.last_mut().unwrap() ^= 1;
     let newer: Damage = |bytes| bytes[14] = b'2';
-    for (name, damage) in [(SMALL, flip), (SMALL, newer), (HYBRID, flip), (HYBRID, |bytes| bytes.truncate(60))] {
+    for (name, damage) in
+        [(SMALL, flip), (SMALL, newer), (HYBRID, flip), (HYBRID, |bytes| bytes.truncate(60))]
+    {
         let cache = Cache::new();
         cache.reused(name, &[]);
         for file in cache.files() {

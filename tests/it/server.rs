@@ -49,7 +49,11 @@ impl Server {
         let line = lines.find(|line| line.starts_with("serving ")).expect("the server starts");
         let log = Arc::<Mutex<String>>::default();
         let written = log.clone();
-        thread::spawn(move || lines.inspect(|line| eprintln!("{line}")).for_each(|line| *written.lock().unwrap() += &(line + "\n")));
+        thread::spawn(move || {
+            lines
+                .inspect(|line| eprintln!("{line}"))
+                .for_each(|line| *written.lock().unwrap() += &(line + "\n"))
+        });
         Self { child, log, address: line.split_once("http://").unwrap().1.replace("/v1", "") }
     }
 

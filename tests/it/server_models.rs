@@ -33,7 +33,8 @@ fn offering(flags: &[&str]) -> (TempDir, Server) {
 
 fn assert_answers(server: &Server, name: &str) {
     let case = case(name, "raw-5");
-    let body = json!({"model": name, "prompt": case.prompt, "max_tokens": 8, "temperature": 0, "repeat_penalty": 1});
+    let body =
+        json!({"model": name, "prompt": case.prompt, "max_tokens": 8, "temperature": 0, "repeat_penalty": 1});
     assert_eq!(server.post(TEXT, body).json()["choices"][0]["text"], case.text);
 }
 
@@ -103,7 +104,11 @@ fn the_key_the_origin_rule_and_the_size_limit_cover_every_route() {
     for route in routes.filter(|route| *route != "/health") {
         let post = format!("POST {route}");
         assert_eq!(server.send(&post, "", "{}").status, 401, "{route}");
-        assert_eq!(server.send(&post, &format!("{key}origin: http://page.test\r\n"), "{}").status, 403, "{route}");
+        assert_eq!(
+            server.send(&post, &format!("{key}origin: http://page.test\r\n"), "{}").status,
+            403,
+            "{route}"
+        );
         let status = server.send(&post, &format!("{key}content-length: 2000\r\n"), "").status;
         assert!([405, 413].contains(&status), "{route}");
         posted += usize::from(status == 413);
@@ -119,7 +124,12 @@ fn the_log_and_the_metrics_count_tokens_and_hold_no_content() {
     server.post(CHAT, json!({"messages": messages, "max_tokens": 3, "n": 2})).json();
     server.send("GET /secret", "", "");
     let log = server.log_until("other 404");
-    assert!(log.contains("/v1/chat/completions 200") && log.contains("answer 6 tokens") && !log.contains("secret"), "{log}");
+    assert!(
+        log.contains("/v1/chat/completions 200")
+            && log.contains("answer 6 tokens")
+            && !log.contains("secret"),
+        "{log}"
+    );
     let metrics = server.send("GET /metrics", "", "").body;
     for line in [
         "sluice_requests_total{route=\"/v1/chat/completions\",status=\"200\"} 1",

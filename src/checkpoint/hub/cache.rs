@@ -19,7 +19,7 @@ use std::os::windows::fs::symlink_file as symlink;
 
 use super::{
     client::is_commit,
-    files::{CONFIG, names_below},
+    files::{CONFIG, names_below, names_in},
     quantizations::is_gguf,
 };
 use crate::error::{Error, Result};
@@ -33,6 +33,24 @@ impl Cache {
     pub fn new(cache: &Path, id: &str) -> Self {
         let name = format!("models--{}", id.replace('/', "--"));
         Self { root: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    /// Those of the repositories in a cache, in order.
+    pub fn ids(cache: &Path) -> Vec<String> {
+        let names = names_in(cache).unwrap_or_default();
+        let mut ids = Vec::from_iter(
+            names.iter().filter_map(|name| Some(name.strip_prefix("models--")?.replace("--", "/"))),
+        );
+        ids.sort();
+        ids
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn locks(&self) -> &Path {
+        &self.locks
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {

@@ -9,7 +9,7 @@ use super::{
     cache::Cache,
     files::{CONFIG, names_below, names_in, shard_names, shards_with},
     options::HubOptions,
-    quantizations::{GgufFiles, models_among, stem},
+    quantizations::{GgufFiles, models_among, stem, tag_of},
     settings::Settings,
 };
 use crate::{
@@ -61,8 +61,7 @@ pub fn local_models(
         models.extend(gguf_models(folder, |file, _| stem(file).into()));
     }
     let root = Settings::from_environment(options)?.cache;
-    for entry in names_in(&root).unwrap_or_default() {
-        let Some(id) = entry.strip_prefix("models--").map(|id| id.replace("--", "/")) else { continue };
+    for id in Cache::ids(&root) {
         let cache = Cache::new(&root, &id);
         let latest = cache.commit("main");
         models
@@ -79,12 +78,12 @@ pub fn local_models(
     Ok(models)
 }
 
+pub fn family_in(folder: &Path) -> Option<String> {
+    Some(small_file::read_object(&folder.join(CONFIG)).ok()?.get("model_type")?.as_str()?.into())
+}
+
 fn checkpoint(name: String, folder: &Path, runs: fn(&str) -> bool) -> Option<LocalModel> {
-    small_file::read_object(&folder.join(CONFIG))
-        .ok()?
-        .get("model_type")?
-        .as_str()
-        .filter(|family| runs(family))?;
+    family_in(folder).filter(|family| runs(family))?;
     LocalModel::of(name, folder, folder, &shards_with(shard_names(folder).ok()?.as_ref(), ""))
 }
 
@@ -99,13 +98,4 @@ fn gguf_models(folder: &Path, name_of: impl Fn(&str, &[String]) -> String) -> Ve
         )
     };
     models_among(&names).into_iter().filter_map(model).collect()
-}
-
-/// The quantization's name as it is pulled, or else the file's.
-fn tag_of<'a>(file: &'a str, names: &[String]) -> &'a str {
-    let stem = stem(file);
-    let start = stem.rfind("UD-").or(stem.rfind(['-', '.', '/']).map(|end| end + 1)).unwrap_or(0);
-    let is_meant = GgufFiles::choose(names, Some(&stem[start..]), |_| None)
-        .is_ok_and(|chosen| chosen.parts.iter().any(|part| part == file));
-    if is_meant { &stem[start..] } else { file }
 }

@@ -129,6 +129,15 @@ impl GgufFiles {
     }
 }
 
+/// The quantization's name as it is pulled, or else the file's.
+pub fn tag_of<'a>(file: &'a str, names: &[String]) -> &'a str {
+    let stem = stem(file);
+    let start = stem.rfind("UD-").or(stem.rfind(['-', '.', '/']).map(|end| end + 1)).unwrap_or(0);
+    let is_meant = GgufFiles::choose(names, Some(&stem[start..]), |_| None)
+        .is_ok_and(|chosen| chosen.parts.iter().any(|part| part == file));
+    if is_meant { &stem[start..] } else { file }
+}
+
 /// An importance matrix, or a drafter of a kind that Sluice does not run.
 fn is_other_sidecar(path: &str) -> bool {
     let name = file_name(path);

@@ -12,10 +12,12 @@ use super::{
     client::{Client, Listing},
     download::Downloader,
     files::{self, Index, names_in, shard_names, shards_with},
+    local::local_models,
     options::HubOptions,
     quantizations::{GgufFiles, is_gguf},
     remote::Remote,
     settings::Settings,
+    short_names::{full_name, ollama_advice},
 };
 use crate::{
     checkpoint::reader::Source,
@@ -52,6 +54,18 @@ impl Repository {
             return Self::in_folder(Path::new(folder), Some(tag));
         }
         let settings = Settings::from_environment(options)?;
+        if !model.contains(['/', '\\'])
+            && !is_gguf(model)
+            && !Cache::ids(&settings.cache).iter().any(|id| id == model)
+        {
+            let downloaded = local_models(&[], options, |_| true)?;
+            if let Some(name) = full_name(model, downloaded.iter().map(|local| local.name.as_str()))? {
+                return Self::locate(name, options);
+            }
+            if let Some(advice) = ollama_advice(model) {
+                return Err(Error::InvalidInput(advice));
+            }
+        }
         // Some repositories are named like a file, but a bare name is more likely one.
         let is_file_name = |address: &Address| {
             is_gguf(&address.id)

@@ -4,6 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::page::Page;
 use crate::{
     backend::{
         Device,
@@ -16,7 +17,7 @@ use crate::{
         },
     },
     bench::{
-        Adapter,
+        Adapter, Host,
         kernels::{KernelBench, Peaks, ROW_COUNTS, Timing, matrix_shapes, peaks, uncached_matrix},
     },
     check::case::Harness,
@@ -53,15 +54,15 @@ pub struct Args {
     /// How long each kernel is timed
     #[arg(long, value_name = "N", default_value_t = 150, value_parser = clap::value_parser!(u64).range(1..=60_000))]
     milliseconds: u64,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    page: Page,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
 #[derive(Serialize)]
 struct Report {
+    host: Host,
     device: Adapter,
     /// `gpu` with timestamps, else `host`.
     clock: &'static str,
@@ -78,6 +79,21 @@ struct Row {
     /// Times as fast as in the saved run.
     #[serde(skip_serializing_if = "Option::is_none")]
     speedup: Option<f64>,
+}
+
+impl Row {
+    fn cells(&self) -> Vec<String> {
+        let Self { timing, share_of_copy, share_of_peak, speedup } = self;
+        let speedup = speedup.map_or(String::new(), |speedup| format!("  {speedup:.2}x the saved run"));
+        vec![
+            timing.name.clone(),
+            format!("{:12.1}", timing.microseconds),
+            format!("{:7.1} {:3.0}%", timing.gb_per_second, 100.0 * share_of_copy),
+            format!("{:8.1} {:3.0}%", timing.gflops, 100.0 * share_of_peak),
+            format!("{:8.1}", timing.gflops / 2.0),
+            timing.method.clone().unwrap_or_default() + &speedup,
+        ]
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -125,57 +141,42 @@ pub fn run(args: &Args) -> Outcome {
         "host"
     };
     let mut report = Report {
+        host: Host::here(),
         device: Adapter::of(&*device),
         clock,
         peaks: peaks(&mut harness, 2 * duration)?,
         kernels: Vec::new(),
     };
     let Peaks { copy_gb_per_second, gflops } = report.peaks;
-    let show =
-        |line: String| if args.json { Ok(()) } else { output::print(format_args!("{}\n", line.trim_end())) };
-    show(format!(
-        "{}\n{} {copy_gb_per_second:.1} GB/s, arithmetic {gflops:.0} GFLOP/s ({:.0} GMAC/s), by the {clock} clock\n",
-        report.device,
-        if device.traits().is_cpu { "read" } else { "copy" },
-        gflops / 2.0
-    ))?;
-    show(format!(
-        "{:44} {:>11} {:>13} {:>14} {:>8}  method",
-        "kernel", "microseconds", "GB/s", "GFLOP/s", "GMAC/s"
-    ))?;
-
-    let mut shown = Ok(());
+    let page = &args.page;
+    if !page.json {
+        page.heading("kernels", &report.host, &report.device)?;
+        output::print(format_args!(
+            "{} {copy_gb_per_second:.1} GB/s, arithmetic {gflops:.0} GFLOP/s ({:.0} GMAC/s), by the {clock} clock\n\n",
+            if device.traits().is_cpu { "read" } else { "copy" },
+            gflops / 2.0
+        ))?;
+    }
+    let mut progress = output::Progress::new();
     let mut on_timing = |timing: Timing| {
         let share_of_copy = timing.gb_per_second / copy_gb_per_second;
         let share_of_peak = timing.gflops / gflops;
         let speedup = saved.speedup(&timing);
-        if shown.is_ok() {
-            shown = show(format!(
-                "{:44} {:12.1} {:8.1} {:3.0}% {:9.1} {:3.0}% {:8.1}  {}{}",
-                timing.name,
-                timing.microseconds,
-                timing.gb_per_second,
-                100.0 * share_of_copy,
-                timing.gflops,
-                100.0 * share_of_peak,
-                timing.gflops / 2.0,
-                timing.method.as_deref().unwrap_or_default(),
-                speedup.map_or(String::new(), |speedup| format!("  {speedup:.2}x the saved run")),
-            ));
-        }
+        progress.show_text(format_args!("{} timed, the last {}", report.kernels.len() + 1, timing.name));
         report.kernels.push(Row { timing, share_of_copy, share_of_peak, speedup });
     };
     let row_counts = args.rows.clone();
     let variants = args.variants;
     KernelBench { harness, filter, row_counts, variants, duration, on_timing: &mut on_timing }.run()?;
-    shown?;
+    progress.clear();
     if report.kernels.is_empty() {
         return Err(Failure::Usage("no kernel matches --filter; --help lists its words".into()));
     }
-    if args.json {
-        output::print_json(&report)?;
+    if page.json {
+        return Ok(output::print_json(&report)?);
     }
-    Ok(())
+    let header = ["kernel", "microseconds", "GB/s", "GFLOP/s", "GMAC/s", "method"];
+    Ok(page.table(&header, &Vec::from_iter(report.kernels.iter().map(Row::cells)))?)
 }
 
 fn tune_and_save(device: &Arc<dyn Device>, filter: &[String], duration: Duration) -> Result<()> {

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::page::Page;
 use crate::{
     bench::{
-        Adapter,
+        Adapter, Host,
         link::{self, DiskRates, UploadRate},
         sheet,
     },
@@ -34,15 +35,15 @@ pub struct Args {
     /// Also write this machine's rates to a file, for `sluice plan --machine`
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    page: Page,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
 #[derive(Serialize)]
 struct Report {
+    host: Host,
     device: Adapter,
     disk: Option<DiskRates>,
     uploads: Vec<UploadRate>,
@@ -56,14 +57,17 @@ pub fn run(args: &Args) -> Outcome {
     let device = output::open_device(&args.device.choice())?;
     let mut harness = Harness::new(&device, &INTERRUPT)?;
     let folder = args.dir.clone().or_else(system::cache_folder).unwrap_or_else(|| ".".into());
-    let disk =
-        (args.size.0 > 0).then(|| link::disk(&folder, args.size.0, harness.backend.monitor())).transpose()?;
-    let uploads = device
-        .uploads()
-        .into_iter()
-        .map(|upload| link::upload(&mut harness, upload))
-        .collect::<Result<_>>()?;
-    let report = Report { device: Adapter::of(&*device), disk, uploads };
+    let disk = (args.size.0 > 0).then(|| {
+        output::note("timing the disk");
+        link::disk(&folder, args.size.0, harness.backend.monitor())
+    });
+    let disk = disk.transpose()?;
+    let uploads = device.uploads().into_iter().map(|upload| {
+        output::note(format_args!("timing the {} upload path", upload.name()));
+        link::upload(&mut harness, upload)
+    });
+    let uploads = uploads.collect::<Result<_>>()?;
+    let report = Report { host: Host::here(), device: Adapter::of(&*device), disk, uploads };
     if let Some(path) = &args.save {
         let measured = |disk: &DiskRates| plan::DiskRates {
             bytes_per_second: 1e9 * disk.readers_gb_per_second,
@@ -74,10 +78,10 @@ pub fn run(args: &Args) -> Outcome {
         let text = serde_json::to_string_pretty(&sheet).expect("plain data") + "\n";
         std::fs::write(path, text).map_err(Error::io("write", path))?;
     }
-    if args.json {
+    if args.page.json {
         return Ok(output::print_json(&report)?);
     }
-    output::print(format_args!("{}\n\n", report.device))?;
+    args.page.heading("the disk and the link", &report.host, &report.device)?;
     if let Some(DiskRates { direct_gb_per_second: direct, readers_gb_per_second: readers }) = report.disk {
         let share = 100.0 * readers / direct;
         output::print(format_args!(
@@ -94,7 +98,7 @@ pub fn run(args: &Args) -> Outcome {
         ]
         .concat()
     });
-    Ok(output::print_table(
+    Ok(args.page.table(
         &["upload", "GB/s", "transfer ms", "64 rows ms", "both ms", "overlap"],
         &Vec::from_iter(rows),
     )?)

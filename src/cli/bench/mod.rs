@@ -3,6 +3,7 @@
 mod kernels;
 mod link;
 mod model;
+mod page;
 
 use super::outcome::Outcome;
 

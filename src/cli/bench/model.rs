@@ -3,12 +3,17 @@
 use clap::ValueEnum;
 use serde::Serialize;
 
+use super::page::Page;
 use crate::{
     bench::{
-        Adapter,
+        Adapter, Host,
         model::{ModelRates, Rate, Workload, measure},
     },
-    cli::{flags::ModelFlags, outcome::Outcome, output},
+    cli::{
+        flags::{ModelFlags, public_name},
+        outcome::Outcome,
+        output::{self, Progress},
+    },
     engine::Options,
     plan::Mode,
     size::Size,
@@ -25,6 +30,12 @@ enum Setup {
     Streamed,
     /// With --mode stream --no-prefetch
     NoPrefetch,
+}
+
+impl Setup {
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
 }
 
 #[derive(clap::Args)]
@@ -44,15 +55,15 @@ pub struct Args {
     /// What to compare
     #[arg(long, value_delimiter = ',', default_value = "as-given,resident,streamed,no-prefetch")]
     setups: Vec<Setup>,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    page: Page,
     #[command(flatten)]
     model: ModelFlags,
 }
 
 #[derive(Serialize)]
 struct Report {
+    host: Host,
     device: Adapter,
     model: String,
     prompt_tokens: u32,
@@ -83,7 +94,12 @@ pub fn run(args: &Args) -> Outcome {
             Setup::Resident => Options { mode: Mode::Resident, ..given.clone() },
             _ => Options { mode: Mode::Stream, no_prefetch: setup == Setup::NoPrefetch, ..given.clone() },
         };
-        match measure(&args.model.model, &device, &options, work) {
+        let mut progress = Progress::new();
+        let outcome = measure(&args.model.model, &device, &options, work, &mut |part, share| {
+            progress.show(&format!("{}: {part}", setup.name()), share)
+        });
+        progress.clear();
+        match outcome {
             Err(error) if error.is_lack_of_memory() && setup == Setup::Resident && args.setups.len() > 1 => {
                 output::note(format_args!("resident is left out: {error}"));
             }
@@ -91,22 +107,29 @@ pub fn run(args: &Args) -> Outcome {
         }
     }
     let report = Report {
+        host: Host::here(),
         device: Adapter::of(&*device),
         model: args.model.model.clone(),
         prompt_tokens: args.n_prompt,
         generated_tokens: args.n_gen,
         results,
     };
-    if args.json {
+    if args.page.json {
         return Ok(output::print_json(&report)?);
     }
-    output::print(format_args!("{} on {}\n\n", report.model, report.device))?;
+    let title = format!(
+        "{}, {} tokens of prompt and {} decoded",
+        public_name(&report.model),
+        args.n_prompt,
+        args.n_gen
+    );
+    args.page.heading(&title, &report.host, &report.device)?;
     let rate = |rate: Option<Rate>| {
         rate.map_or("-".into(), |rate| format!("{:.3} ± {:.3}", rate.mean, rate.deviation))
     };
     let rows = report.results.iter().map(|Row { setup, rates }| {
         vec![
-            setup.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default(),
+            setup.name(),
             rate(rates.prompt_tokens_per_second),
             rate(rates.tokens_per_second),
             Size(rates.pass.read_bytes as u64).to_string(),
@@ -124,5 +147,5 @@ pub fn run(args: &Args) -> Outcome {
         "kernels s/pass",
         "stall s/pass",
     ];
-    Ok(output::print_table(&header, &Vec::from_iter(rows))?)
+    Ok(args.page.table(&header, &Vec::from_iter(rows))?)
 }

@@ -34,7 +34,7 @@ impl Editor {
         lines.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
         let folder = system::cache_folder().filter(|_| std::io::stdin().is_terminal());
         let folder = folder.filter(|folder| std::fs::create_dir_all(folder).is_ok());
-        let history = folder.map(|folder| folder.join("chat-history"));
+        let history = folder.map(|folder| folder.join(system::CHAT_HISTORY));
         history.iter().for_each(|path| _ = lines.load_history(path));
         Ok(Self { lines, history })
     }

@@ -38,10 +38,10 @@ fn growth_adds_pages_and_leaves_the_old_ones_where_they_lie() {
     let folder = fixture(FLOAT);
     let mut engine = load(&gpu, &folder, &undrafted());
     let long = request(&folder, 5, 400);
-    engine.submit(&long, engine.model.encode_text(&long).unwrap()).unwrap();
-    engine.step(&mut |_, _| {}).unwrap();
+    engine.enqueue(&long, engine.model.encode_text(&long).unwrap()).unwrap();
+    engine.advance(&mut |_, _| {}).unwrap();
     let first = engine.runtime().store().segments(0).to_vec();
-    (0..330).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
+    (0..330).for_each(|_| engine.advance(&mut |_, _| {}).unwrap());
     let grown = engine.runtime().store().segments(0);
     assert_eq!((first.len(), grown.len()), (1, 2));
     assert!(grown[0].buffer.is(&first[0].buffer));
@@ -78,11 +78,11 @@ fn an_8_bit_cache_takes_about_half_the_memory_and_stays_close() {
 /// The counts of a decoding pass, once the weights are loaded.
 fn steady_counts(engine: &mut Engine, requests: &[Request]) -> crate::trace::Counts {
     for request in requests {
-        engine.submit(request, engine.model.encode_text(request).unwrap()).unwrap();
+        engine.enqueue(request, engine.model.encode_text(request).unwrap()).unwrap();
     }
-    (0..16).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
+    (0..16).for_each(|_| engine.advance(&mut |_, _| {}).unwrap());
     let before = engine.runtime().counts();
-    engine.step(&mut |_, _| {}).unwrap();
+    engine.advance(&mut |_, _| {}).unwrap();
     engine.runtime().counts().since(&before)
 }
 

@@ -109,7 +109,7 @@ fn the_cache_follows_its_stages_between_the_processors() {
             planner.minimum_bytes(&crate::plan::Demand::decoding(&planner.cache, 512))
         };
         let stored_bytes = engine.runtime().planner.weights.stored_bytes;
-        engine.submit(&request, engine.model.encode_text(&request).unwrap()).unwrap();
+        engine.enqueue(&request, engine.model.encode_text(&request).unwrap()).unwrap();
         let mut report = None;
         let mut budgets =
             [0, 3, 1, 40, 2].map(|quarters| tight + quarters * stored_bytes / 4).into_iter().cycle();
@@ -120,7 +120,7 @@ fn the_cache_follows_its_stages_between_the_processors() {
                     report = Some(finished.unwrap());
                 }
             };
-            engine.step(&mut listener).unwrap();
+            engine.advance(&mut listener).unwrap();
         }
         let report = report.unwrap();
         assert_same_answer(&report, &alone);

@@ -127,7 +127,7 @@ fn assert_same_answer(found: &Report, expected: &Report) {
 }
 
 fn together(engine: &mut Engine, requests: &[Request]) -> Vec<Report> {
-    let submit = |request| engine.submit(request, engine.model.encode_text(request).unwrap()).unwrap();
+    let submit = |request| engine.enqueue(request, engine.model.encode_text(request).unwrap()).unwrap();
     let ids = Vec::from_iter(requests.iter().map(submit));
     let mut reports = std::collections::HashMap::new();
     while engine.scheduler.count() > 0 {
@@ -136,7 +136,7 @@ fn together(engine: &mut Engine, requests: &[Request]) -> Vec<Report> {
                 reports.insert(id, *report.unwrap());
             }
         };
-        engine.step(&mut listener).unwrap();
+        engine.advance(&mut listener).unwrap();
     }
     ids.iter().map(|id| reports.remove(id).unwrap()).collect()
 }

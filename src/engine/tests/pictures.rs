@@ -50,12 +50,12 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
         let mut engine = load(&gpu, &folder, &with_vram(budget, &undrafted()));
         let submit = |engine: &mut Engine, request| {
             let text = engine.model.encode_text(request).unwrap();
-            engine.submit(request, engine.add_pictures(request, text).unwrap())
+            engine.enqueue(request, engine.add_pictures(request, text).unwrap())
         };
         let before = engine.generate(&text, |_| {}).unwrap();
         let running = submit(&mut engine, &text).unwrap();
         let mut reports = [None, None];
-        (0..5).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
+        (0..5).for_each(|_| engine.advance(&mut |_, _| {}).unwrap());
         submit(&mut engine, &picture).unwrap();
         while engine.scheduler.count() > 0 {
             let mut listener = |id, update: Update| {
@@ -63,7 +63,7 @@ fn the_tower_borrows_from_a_full_budget_and_gives_it_back() {
                     reports[usize::from(id != running)] = Some(*report.unwrap());
                 }
             };
-            engine.step(&mut listener).unwrap();
+            engine.advance(&mut listener).unwrap();
         }
         let [interrupted, seen] = reports.map(Option::unwrap);
         assert_same_answer(&interrupted, &before);

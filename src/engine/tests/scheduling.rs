@@ -53,7 +53,7 @@ fn disorder_changes_no_answer(name: &str, draft: Draft) {
                 0..4 => {
                     let number = random.below(requests.len() as u32) as usize;
                     let prompt = engine.model.encode_text(&requests[number]).unwrap();
-                    open.insert(engine.submit(&requests[number], prompt).unwrap().0, number);
+                    open.insert(engine.enqueue(&requests[number], prompt).unwrap().0, number);
                 }
                 4 => {
                     let mut ids = Vec::from_iter(open.keys().copied());
@@ -78,7 +78,7 @@ fn disorder_changes_no_answer(name: &str, draft: Draft) {
                     drafting += usize::from(report.draft.drafted_tokens > 0);
                 }
             };
-            engine.step(&mut listener).unwrap();
+            engine.advance(&mut listener).unwrap();
             drafted_together += drafting * usize::from(engine.scheduler.count() > 0);
         }
         let kv = &mut engine.scheduler.runtime.kv;

@@ -16,7 +16,8 @@ fn held(folder: &Path, schema: Value, seed: u64) -> Request {
 fn no_drafter_and_no_neighbour_changes_a_held_answer() {
     let cpu = open_cpu();
     let word = json!({"type": "string", "minLength": 8, "maxLength": 20});
-    let pair = json!({"properties": {"first word": word, "second word": word}, "additionalProperties": false});
+    let pair =
+        json!({"properties": {"first word": word, "second word": word}, "additionalProperties": false});
     let schema = json!({"type": "array", "minItems": 2, "maxItems": 2, "items": {
         "allOf": [pair, {"type": "object", "required": ["first word", "second word"]}],
     }});
@@ -44,7 +45,8 @@ fn forced_tokens_cost_no_pass_of_their_own() {
     let folder = fixture(FLOAT);
     let keys = ["the upper gate is open", "the lower gate is open"];
     let properties = Value::from_iter(keys.map(|key| (key, json!({"type": "boolean"}))));
-    let schema = json!({"type": "object", "properties": properties, "required": keys, "additionalProperties": false});
+    let schema =
+        json!({"type": "object", "properties": properties, "required": keys, "additionalProperties": false});
     let report = run(&open_cpu(), &folder, &undrafted(), &held(&folder, schema, 0));
     assert!(report.token_ids.len() > 25 && report.passes <= 6, "{report:?}");
 }

@@ -83,8 +83,8 @@ fn a_cancelled_request_frees_its_place() {
     let alone = run(&gpu, &folder, &undrafted(), &requests[1]);
     let mut engine = load(&gpu, &folder, &Options { parallel: Some(1), ..undrafted() });
     let endless = Request { max_tokens: None, ..requests[0].clone() };
-    let left = engine.submit(&endless, engine.model.encode_text(&endless).unwrap()).unwrap();
-    engine.step(&mut |_, _| {}).unwrap();
+    let left = engine.enqueue(&endless, engine.model.encode_text(&endless).unwrap()).unwrap();
+    engine.advance(&mut |_, _| {}).unwrap();
     engine.scheduler.cancel(left);
     assert_eq!(together(&mut engine, &requests[1..2])[0].token_ids, alone.token_ids);
 }

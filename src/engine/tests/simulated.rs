@@ -114,13 +114,19 @@ impl Simulation {
         let mut model = Model::locate(fixture(FLOAT).to_str().unwrap(), &Options::default()).unwrap();
         model.context = 1024;
         let scheduler = Scheduler::new(runtime, policy, None, None);
-        let mut engine = Engine { model: Arc::new(model), scheduler, load_seconds: 0.0, submitted: 0 };
+        let mut engine = Engine {
+            model: Arc::new(model),
+            scheduler,
+            load_seconds: 0.0,
+            submitted: 0,
+            unreported: Vec::new(),
+        };
 
         let ask = |engine: &mut Engine, max_tokens| {
             let request = request(&fixture(FLOAT), 5, max_tokens);
             let mut encoded = engine.model.encode_text(&request).unwrap();
             encoded.ids = vec![max_tokens as u32; PROMPT_TOKENS];
-            engine.submit(&request, encoded).unwrap();
+            engine.enqueue(&request, encoded).unwrap();
             measure(engine, &machine, &rates, 1, Load::prompt(PROMPT_TOKENS as u32))
         };
         ask(&mut engine, 1);
@@ -141,7 +147,7 @@ impl Simulation {
 
 fn measure(engine: &mut Engine, machine: &Machine, rates: &Rates, passes: u64, load: Load) -> Pass {
     let (before, counts) = (machine.totals(), engine.runtime().counts());
-    (0..passes).for_each(|_| engine.step(&mut |_, _| {}).unwrap());
+    (0..passes).for_each(|_| engine.advance(&mut |_, _| {}).unwrap());
     let each = |total: fn(&Totals) -> f64| (total(&machine.totals()) - total(&before)) / passes as f64;
     let queue = each(|all| all.link + all.gpu);
     let chain = each(|all| all.gpu - all.gpu_experts + all.hand_overs)
