@@ -248,7 +248,7 @@ pub struct Attention<'a> {
 
 impl Attention<'_> {
     /// A few rows may have their keys split, into at most this many parts in all.
-    pub const SPLIT_ROWS: u32 = 32;
+    pub const SPLIT_ROWS: u32 = 128;
 
     pub fn scratch_bytes(shape: &AttentionShape, rows: u32) -> u64 {
         u64::from(rows.max(Self::SPLIT_ROWS))

@@ -97,8 +97,8 @@ pub trait Backend: Any + Send {
     /// A copy of weights, which the profile times.
     fn upload(&mut self, source: &Buffer, range: Range<u64>, target: &Buffer, offset: u64) -> Result<()>;
     fn run(&mut self, kernel: Kernel) -> Result<()>;
-    /// Runs nothing but multiply-adds for a moment, and says how many.
-    fn run_peak(&mut self, scratch: &Buffer) -> Result<u64>;
+    /// Runs nothing but multiply-adds for a moment, on a GPU at most so many, and says how many.
+    fn run_peak(&mut self, scratch: &Buffer, most: u64) -> Result<u64>;
     /// Waits once for all the work so far, proves that it ran, and makes all of these reads.
     fn read(&mut self, reads: &mut [Read]) -> Result<()>;
 

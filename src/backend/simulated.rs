@@ -318,7 +318,7 @@ impl Backend for SimulatedBackend {
         self.record(Recorded { seconds, not_before: 0.0, is_upload: false })
     }
 
-    fn run_peak(&mut self, _: &Buffer) -> Result<u64> {
+    fn run_peak(&mut self, _: &Buffer, _: u64) -> Result<u64> {
         Ok(0)
     }
 

@@ -25,7 +25,7 @@ use crate::{
     program::{AttentionShape, Combine, DeltaShape, Pairing},
     quant::Format,
     size::MIB,
-    tune::seconds_per_call,
+    tune::{seconds_per_call, wake},
 };
 
 pub const ROW_COUNTS: [u32; 4] = [1, 8, 64, 512];
@@ -80,6 +80,7 @@ pub fn peaks(harness: &mut Harness, duration: Duration) -> Result<Peaks> {
     let source = harness.allocate(bytes as u32 / 4)?;
     let target = harness.allocate(bytes as u32 / 4)?;
     let small = harness.allocate(256)?;
+    wake(harness)?;
     let cpu = CpuDevice::kernels_of(&*harness.device);
     if cpu.is_some() {
         // Memory that was never written is one page of zeros.
@@ -93,9 +94,10 @@ pub fn peaks(harness: &mut Harness, duration: Duration) -> Result<Peaks> {
         }
         None => backend.upload(&source, 0..bytes, &target, 0),
     })?;
-    let work = harness.backend.run_peak(&small)?;
-    let arithmetic =
-        seconds_per_call(&mut *harness.backend, duration, |backend, _| backend.run_peak(&small).map(drop))?;
+    let work = harness.backend.run_peak(&small, u64::MAX)?;
+    let arithmetic = seconds_per_call(&mut *harness.backend, duration, |backend, _| {
+        backend.run_peak(&small, u64::MAX).map(drop)
+    })?;
     harness.backend.release_buffers()?;
     Ok(Peaks {
         copy_gb_per_second: 2.0 * bytes as f64 / copy / 1e9,
@@ -111,6 +113,7 @@ fn time(harness: &mut Harness, small: &Case, case: &Case, duration: Duration) ->
         return Err(Error::Device(format!("{name} {} gave a wrong result", method.unwrap_or_default())));
     }
     case.run(&mut *harness.backend, 0)?;
+    wake(harness)?;
     let seconds = seconds_per_call(&mut *harness.backend, duration, |backend, turn| case.run(backend, turn))?;
     harness.backend.release_buffers()?;
     let per_second = |count: u64| count as f64 / seconds / 1e9;

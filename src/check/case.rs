@@ -22,13 +22,20 @@ pub struct Harness {
     pub device: Arc<dyn Device>,
     pub backend: Box<dyn Backend>,
     pub random: Random,
+    /// What a fixed amount of arithmetic takes when the card is awake; infinite until that is known.
+    pub quickest_peak_seconds: f64,
 }
 
 impl Harness {
     pub fn new(device: &Arc<dyn Device>, interrupt: &Arc<AtomicBool>) -> Result<Self> {
         let mut backend = device.clone().backend(Monitor::new(interrupt))?;
         backend.resize_transfers(4 * MIB)?;
-        Ok(Self { device: device.clone(), backend, random: Random::new(7) })
+        Ok(Self {
+            device: device.clone(),
+            backend,
+            random: Random::new(7),
+            quickest_peak_seconds: f64::INFINITY,
+        })
     }
 
     pub fn allocate(&self, words: u32) -> Result<Buffer> {

@@ -5,6 +5,7 @@ mod config;
 mod derived;
 mod fp8;
 pub mod gguf;
+mod headers;
 pub mod hub;
 mod lock;
 mod lookup;

@@ -13,7 +13,8 @@ pub fn check(config: &Config) -> Result<()> {
     // Early bitsandbytes configs name no method; MLX's give only `bits`.
     let unnamed = if quantization.fields.contains_key("bits") { "mlx" } else { "bitsandbytes" };
     match quantization.get::<String>("quant_method")?.as_deref().unwrap_or(unnamed) {
-        "bitsandbytes" | "mxfp4" => Ok(()),
+        "bitsandbytes" => Ok(()),
+        "mxfp4" if config.require::<String>("model_type")? == "gpt_oss" => Ok(()),
         "fp8" => {
             quantization.only("fmt", &["e4m3".into()])?;
             check_fp8_blocks(&quantization, "weight_block_size")

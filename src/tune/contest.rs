@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Duration};
 
-use super::timing::seconds_per_call;
+use super::timing::{seconds_per_call, wake};
 use crate::{
     backend::gpu::{
         Gpu,
@@ -69,6 +69,7 @@ impl Contest<'_> {
             return Ok(None);
         }
         let case = self.matrix.product(self.harness, product)?;
+        wake(self.harness)?;
         let seconds = seconds_per_call(&mut *self.harness.backend, self.duration, |backend, turn| {
             case.run(backend, turn)
         })?;

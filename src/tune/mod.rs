@@ -8,4 +8,4 @@ mod timing;
 pub use contest::Contest;
 pub use first_run::tune_if_new;
 pub use survey::Survey;
-pub use timing::seconds_per_call;
+pub use timing::{seconds_per_call, wake};

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::timing::seconds_per_call;
+use super::timing::{seconds_per_call, wake};
 use crate::{
     backend::{Device, Read, Upload, cpu::CpuDevice, gpu::GpuDevice},
     check::{
@@ -238,6 +238,7 @@ fn product_rates(
         let case = matrix.product(harness, ProductCase::plain(tokens, None))?;
         // This compiles the kernel.
         case.run(&mut *harness.backend, 0)?;
+        wake(harness)?;
         let seconds =
             seconds_per_call(&mut *harness.backend, PROBE, |backend, turn| case.run(backend, turn))?;
         *rate = f64::from(rows) * f64::from(cols) * f64::from(tokens) / seconds;
@@ -251,6 +252,7 @@ fn attention_rates(harness: &mut Harness) -> Result<AttentionRates> {
     let mut values_a_second = |cached: u32, rows: u32| -> Result<f64> {
         let case = AttentionCase::new(SHAPE, &[(cached, rows)]).build(harness)?;
         case.run(&mut *harness.backend, 0)?;
+        wake(harness)?;
         let seconds =
             seconds_per_call(&mut *harness.backend, PROBE, |backend, turn| case.run(backend, turn))?;
         Ok(f64::from(2 * SHAPE.head_width * rows * (cached + rows / 2)) / seconds)
@@ -265,6 +267,7 @@ fn attention_rates(harness: &mut Harness) -> Result<AttentionRates> {
 fn dispatch_seconds(harness: &mut Harness) -> Result<f64> {
     const CALLS: usize = 100;
     let case = rowwise::norm(harness, 1, 4, 256, 256, Combine::Replace)?;
+    wake(harness)?;
     let seconds = quickest(3, || {
         (0..CALLS).try_for_each(|turn| case.run(&mut *harness.backend, turn))?;
         harness.backend.finish()
@@ -289,8 +292,9 @@ fn quickest(rounds: u32, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
 }
 
 fn link_rates(harness: &mut Harness, upload: Upload, bucket_bytes: u64) -> Result<LinkRates> {
-    let backend = &mut *harness.backend;
     let buckets = Trial::noise(bucket_bytes, 12);
+    wake(harness)?;
+    let backend = &mut *harness.backend;
     let bytes = buckets.total_bytes() as f64;
     let mut link =
         LinkRates { upload, bytes_per_second: 0.0, copied_bytes_per_second: 0.0, pinnable_bytes: 0 };

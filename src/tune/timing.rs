@@ -2,9 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{backend::Backend, error::Result};
+use crate::{backend::Backend, check::case::Harness, error::Result};
 
 const ROUNDS: u32 = 3;
+const PEAK_WORK: u64 = 1 << 31;
+const PEAK_PROBE: Duration = Duration::from_millis(6);
+const FIRST_WAKING: Duration = Duration::from_millis(200);
+const LONGEST_WAKING: Duration = Duration::from_secs(1);
 
 /// The seconds that one call's work takes: the best of a few rounds that last about `duration`
 /// together, by the GPU's clock where there is one. `record` is told how often it has run.
@@ -35,4 +39,25 @@ pub fn seconds_per_call(
         }
     }
     Ok(best)
+}
+
+/// A card lowers its clocks severalfold while the host prepares a case. This keeps it busy until they are back up.
+pub fn wake(harness: &mut Harness) -> Result<()> {
+    if harness.device.info().runs_on_cpu() {
+        return Ok(());
+    }
+    let scratch = harness.allocate(256)?;
+    let start = Instant::now();
+    let least = if harness.quickest_peak_seconds.is_finite() { Duration::ZERO } else { FIRST_WAKING };
+    loop {
+        let seconds = seconds_per_call(&mut *harness.backend, PEAK_PROBE, |backend, _| {
+            backend.run_peak(&scratch, PEAK_WORK).map(drop)
+        })?;
+        let quickest = &mut harness.quickest_peak_seconds;
+        // A card that stays slower, perhaps from heat, is not waited for again.
+        *quickest = if start.elapsed() > LONGEST_WAKING { seconds } else { quickest.min(seconds) };
+        if seconds < 1.1 * *quickest && start.elapsed() >= least {
+            return Ok(());
+        }
+    }
 }

@@ -15,7 +15,12 @@ class Gate(BaseModel):
 class LangChain(Served):
     def model(self, **settings):
         return ChatOpenAI(
-            model="any", base_url=self.url, api_key=KEY, reasoning_effort="none", **settings
+            model="any",
+            base_url=self.url,
+            api_key=KEY,
+            reasoning_effort="none",
+            max_tokens=99,
+            **settings,
         )
 
     def test_a_schema_and_a_forced_call_give_the_object(self):
@@ -25,7 +30,7 @@ class LangChain(Served):
                 self.assertIsInstance(model.invoke("Which gate?"), Gate)
 
     def test_json_mode_gives_an_object(self):
-        # This mode shows the model no schema, and the scripted one must be told to close the object.
+        # This mode shows no schema, so the scripted model must be told to close the object.
         tokens = self.client.post(f"{self.host}/tokenize", body={"content": "}"}, cast_to=object)
         model = self.model(logit_bias={tokens["tokens"][0]: 100})
         self.assertEqual(model.with_structured_output(method="json_mode").invoke("Which?"), {})

@@ -187,7 +187,7 @@ fn an_option_that_changes_the_maths() {
 fn weights_in_another_format() {
     for (file, words) in [
         ("model-q4_k_m.gguf", ["GGUF", "truncated"]),
-        ("adapter_config.json", ["adapter", "missing"]),
+        ("adapter_config.json", ["adapter", "no adapter_model.safetensors"]),
         ("pytorch_model.bin", ["pickles", "safetensors copy"]),
     ] {
         let swap = |model: &Scratch| {

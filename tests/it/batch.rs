@@ -221,3 +221,55 @@ fn results_are_added_only_to_those_of_the_same_weights() {
     files.command_for(copy.path(), "out", &[]).finish().assert_refused(1, &["another model"]);
     assert_eq!(files.results().len(), 2);
 }
+
+#[test]
+fn openais_lines_are_read_and_thinking_is_told_apart() {
+    let line = |id, url, body| {
+        json!({"custom_id": id, "method": "POST", "url": url, "body": body}).to_string() + "\n"
+    };
+    let files = Files::with(
+        [
+            line(
+                "a",
+                "/v1/chat/completions",
+                json!({"model": "any", "messages": [{"role": "user", "content": "Hi"}]}),
+            ),
+            line("b", "/v1/completions", json!({"prompt": "<|plain|>"})),
+            line("c", "/v1/embeddings", json!({"input": "Hi"})),
+        ]
+        .concat(),
+    );
+    let run = |flags: &[&str]| files.command_for(&test_data("scripted"), "out", flags).finish().json();
+    run(&[]);
+    let [a, b, c] = &files.results()[..] else { panic!() };
+    assert_eq!(
+        json!([a["custom_id"], a["reasoning_content"], a["content"]]),
+        json!(["a", "Let me look.", "It is 3 metres."])
+    );
+    assert!(a["text"].as_str().unwrap().starts_with("<think>") && b["text"] == "The gate is open.");
+    assert!(c["error"].as_str().unwrap().contains("/v1/embeddings"));
+    assert_eq!(run(&[])["skipped"], 2);
+    fs::remove_file(files.path("out")).unwrap();
+    run(&["--hide-thinking"]);
+    assert!(!fs::read_to_string(files.path("out")).unwrap().contains("look"));
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_says_how_far_it_came_and_how_to_go_on() {
+    let files = Files::with(numbered(500));
+    let child = files
+        .command("out", &["--parallel", "1"])
+        .args(crate::server::SLOW)
+        .args(["--stop", "e"])
+        .spawn()
+        .unwrap();
+    while !files.path("out").metadata().is_ok_and(|file| file.len() > 0) {
+        thread::sleep(Duration::from_millis(10));
+    }
+    assert!(Command::new("kill").args(["-INT", &child.id().to_string()]).status().unwrap().success());
+    let stopped = wait(child);
+    let words = format!("stopped with {} of 500 lines done", files.results().len());
+    assert!(stopped.status == Some(130) && stopped.stderr.contains(&words), "{stopped:?}");
+    assert!(stopped.stderr.contains("the same command goes on"));
+}

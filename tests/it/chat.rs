@@ -64,11 +64,72 @@ fn a_slow_run_that_starts_thinking_mentions_no_think() {
 }
 
 #[test]
-fn a_full_context_is_explained_and_the_chat_goes_on() {
-    let typed = format!("{}\n/nonsense\nHi\n/stats\n", "water ".repeat(100));
-    let finished = chat(&fixture(SMALL), &["-c", "64", "--ignore-eos"], &typed);
-    assert_eq!(finished.stderr.matches("the context is full; /clear").count(), 2, "{finished:?}");
-    assert!(finished.stderr.contains("no command") && finished.stderr.contains("context: 64 of 64"));
+fn at_a_full_context_the_oldest_turns_are_dropped_but_still_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let saved = folder.path().join("chat.json");
+    let turns = "Hi\n/stats\n".repeat(12);
+    let typed = format!("{}\n/nonsense\n{turns}/save {}\n", "water ".repeat(300), saved.display());
+    let finished = chat(&fixture(SMALL), &["-c", "256", "-n", "8", "--ignore-eos", "--temp", "0"], &typed);
+    for words in ["error: the prompt is too long", "no command", "no longer sees the", "saved 24 messages"] {
+        assert!(finished.stderr.contains(words), "{words}: {finished:?}");
+    }
+    let lengths = Vec::from_iter(prompts(&finished).into_iter().map(|prompt| prompt.0));
+    let after_drops = Vec::from_iter(lengths.windows(2).filter(|pair| pair[1] < pair[0]).map(|pair| pair[1]));
+    assert!(lengths.len() == 12 && lengths.iter().all(|&length| length <= 248), "{lengths:?}");
+    assert!(
+        !after_drops.is_empty() && after_drops.iter().all(|&length| length > lengths[0] && length <= 128)
+    );
+}
+
+#[test]
+fn a_saved_chat_is_plain_messages_and_replaces_no_other_file() {
+    let model = Scratch::of("../scripted");
+    let sample = std::fs::read_to_string(test_data("saved-chat.json")).unwrap();
+    model.write("windows.json", format!("\u{feff}{}", sample.replace('\n', "\r\n")));
+    let typed = "/system Be brief.\nHow high is the Öre?\n/retry\n/save new.json\n/save config.json\n\
+        /clear\n/load windows.json\n/load config.json\n/save again.json\n";
+    let finished = sluice(&["chat", "."]).current_dir(model.path()).finish_with(typed.as_bytes()).succeeded();
+    assert_eq!([model.read("new.json"), model.read("again.json")], [sample.as_bytes(); 2], "{finished:?}");
+    assert_eq!(finished.stderr.matches("is no saved chat").count(), 2);
+    assert_eq!(finished.stdout.matches("It is 3 metres.").count(), 2);
+}
+
+#[test]
+fn a_saved_chat_keeps_its_pictures() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(test_data("pictures/wide.png"), folder.path().join("a.png")).unwrap();
+    let chat = |typed: &str| {
+        let mut command = sluice(&["chat", "--device", "cpu", "--temp", "0", "-n", "4"]);
+        command
+            .arg(fixture(crate::pictures::SEEING))
+            .current_dir(folder.path())
+            .finish_with(typed.as_bytes())
+            .succeeded()
+    };
+    let first = chat("/image a.png\nWhat is it?\n/stats\n/save chat.json\n");
+    std::fs::remove_file(folder.path().join("a.png")).unwrap();
+    let second = chat("/load chat.json\n/retry\n/stats\n");
+    assert_eq!((prompts(&first), &first.stdout), (prompts(&second), &second.stdout));
+}
+
+#[test]
+fn settings_thinking_and_files_reach_the_next_answer() {
+    let scripted = chat(&test_data("scripted"), &[], "/think off\nHi\n/think on\n/think hide\nHi\n/?\n");
+    assert_eq!(scripted.stdout, "The gate is open.\n\nIt is 3 metres.\n\n");
+    assert!(scripted.stderr.contains("/retry "));
+
+    let model = Scratch::of(SMALL);
+    model.write("note.txt", "\u{feff}one\r\ntwo\r\n");
+    let note = model.path().join("note.txt");
+    let expected =
+        run(model.path(), &["--temp", "0", "-n", "5", "-p", "Sum up", "-f"]).arg(&note).finish().stdout;
+    let typed = format!(
+        "/set temp 0\n/set max_tokens 5\n/set top-p 7\n/set tea 1\n/read {}\nSum up\n",
+        note.display()
+    );
+    let finished = chat(model.path(), &[], &typed);
+    assert_eq!(finished.stdout.trim_end(), expected.trim_end());
+    assert!(finished.stderr.contains("no setting tea") && !finished.stderr.contains("top-p is now"));
 }
 
 #[cfg(unix)]

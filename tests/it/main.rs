@@ -7,11 +7,17 @@ mod batch;
 #[cfg(target_os = "linux")]
 mod card;
 mod chat;
+mod choosing;
 mod command_line;
 mod cpu;
 mod gguf;
 mod helped;
+mod hub;
 mod imports;
+#[cfg(unix)]
+mod journey;
+mod library;
+mod managing;
 mod measuring;
 mod odd_checkpoint;
 mod oracle;

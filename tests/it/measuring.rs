@@ -96,3 +96,17 @@ fn a_check_fails_on_a_fixture_whose_answer_is_off() {
     );
     assert!(finished.status == Some(1) && finished.stderr.contains("ok     right streamed"));
 }
+
+#[test]
+fn a_report_names_its_machine_and_prints_as_markdown() {
+    let bench = |format| {
+        let flags =
+            ["bench", "model", "--device", "cpu", "--setups", "as-given", "-p", "2", "-n", "2", format];
+        sluice(&flags).arg(fixture(SMALL)).finish()
+    };
+    let host = bench("--json").json()["host"].clone();
+    assert!(host["version"] == env!("CARGO_PKG_VERSION") && positive(&host["ram_bytes"]), "{host}");
+    let page = bench("--markdown").succeeded().stdout;
+    assert!(page.contains(host["cpu"].as_str().unwrap()) && page.contains("---|\n| as-given | "), "{page}");
+    assert!(!page.contains("fixtures"), "{page}");
+}

@@ -119,3 +119,18 @@ fn a_final_message_is_continued_on_request() {
     let both = json!({"messages": messages, "continue_final_message": true, "add_generation_prompt": true});
     server.post(CHAT, both).assert_refused(400, "add_generation_prompt");
 }
+
+#[test]
+fn a_run_tells_thinking_from_content_and_can_leave_it_out() {
+    let model = test_data("scripted");
+    let parts = |flags: &[&str]| {
+        let report = run(&model, &["--json", "-p", "Hi"]).args(flags).finish().json();
+        json!([report["text"], report["reasoning_content"], report["content"]])
+    };
+    assert_eq!(parts(&[]), json!([SCRIPT.concat(), "Let me look.", "It is 3 metres."]));
+    assert_eq!(parts(&["--hide-thinking"]), json!(["It is 3 metres.", null, "It is 3 metres."]));
+    assert_eq!(parts(&["--stop", "."]), json!(["<think>\nLet me look", "Let me look", ""]));
+    assert_eq!(parts(&["--no-think"]), json!(["The gate is open.", null, "The gate is open."]));
+    assert_eq!(run(&model, &["-p", "Hi"]).finish().stdout, SCRIPT.concat() + "\n");
+    assert_eq!(run(&model, &["-p", "Hi", "--hide-thinking"]).finish().stdout, "It is 3 metres.\n");
+}

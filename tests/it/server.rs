@@ -50,9 +50,10 @@ impl Server {
         let log = Arc::<Mutex<String>>::default();
         let written = log.clone();
         thread::spawn(move || {
-            lines
-                .inspect(|line| eprintln!("{line}"))
-                .for_each(|line| *written.lock().unwrap() += &(line + "\n"))
+            for line in lines {
+                eprintln!("{line}");
+                *written.lock().unwrap() += &(line + "\n");
+            }
         });
         Self { child, log, address: line.split_once("http://").unwrap().1.replace("/v1", "") }
     }
@@ -237,7 +238,7 @@ fn pages_and_strangers_are_kept_out() {
     other.assert_refused(403, "--allow-origin");
     assert!(!other.head.contains("allow-origin"));
     server.send("GET /v1/completions", key, "").assert_refused(405, "POST");
-    server.send("GET /", key, "").assert_refused(404, "/v1/models");
+    server.send("GET /v2", key, "").assert_refused(404, "/v1/models");
 
     let taken = server.address.split_once(':').unwrap().1;
     let second = sluice(&["serve", "--port", taken]).arg(fixture(SMALL)).finish();

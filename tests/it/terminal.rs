@@ -10,14 +10,14 @@ use std::{
 
 use crate::{replies::reciting, support::*};
 
-struct Terminal {
+pub struct Terminal {
     child: Child,
     keyboard_and_screen: File,
     shown: String,
 }
 
 impl Terminal {
-    fn running(mut command: Command) -> Self {
+    pub fn running(mut command: Command) -> Self {
         let mut ends = [0; 2];
         // SAFETY: the call fills in two new descriptors, which nothing else owns.
         let [ours, theirs] = unsafe {
@@ -30,6 +30,14 @@ impl Terminal {
             child: command.env("TERM", "xterm").spawn().unwrap(),
             keyboard_and_screen: ours.into(),
             shown: String::new(),
+        }
+    }
+
+    /// Types each text, and waits for its answer.
+    pub fn exchange(&mut self, turns: &[(&str, &str)]) {
+        for (typed, answer) in turns {
+            self.keyboard_and_screen.write_all(typed.as_bytes()).unwrap();
+            self.wait_for(answer);
         }
     }
 
@@ -80,4 +88,11 @@ fn no_pasted_line_is_lost() {
     for words in ["the system message is set", "the conversation is forgotten", "there is no answer yet"] {
         terminal.wait_for(words);
     }
+}
+
+#[test]
+fn a_run_dims_the_thinking_on_a_terminal() {
+    let mut command = run(&test_data("scripted"), &["-p", "Hi"]);
+    command.env_remove("NO_COLOR");
+    Terminal::running(command).exchange(&[("", "\x1b[2mLet me\x1b[0m"), ("", "\x1b[0mIt is 3 metres.")]);
 }

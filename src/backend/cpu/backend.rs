@@ -198,7 +198,7 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn run_peak(&mut self, _: &Buffer) -> Result<u64> {
+    fn run_peak(&mut self, _: &Buffer, _: u64) -> Result<u64> {
         Ok(self.kernels.as_ref().map_or(0, Kernels::run_peak))
     }
 

@@ -205,8 +205,8 @@ impl Backend for GpuBackend {
         }
     }
 
-    fn run_peak(&mut self, scratch: &Buffer) -> Result<u64> {
-        peak::multiply_adds(&mut self.commands, scratch)
+    fn run_peak(&mut self, scratch: &Buffer, most: u64) -> Result<u64> {
+        peak::multiply_adds(&mut self.commands, scratch, most)
     }
 
     fn read(&mut self, reads: &mut [Read]) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Content;
+use super::content::{Content, derived_tensor};
 use crate::{
     checkpoint::{
         reader::{Caching, Derivation, FileReader, Span},
@@ -54,7 +54,7 @@ pub fn shards(tensors: &mut Tensors, module: &str) -> Result<()> {
         joined.shards.push((end..end + shard.shape[0], shard.span.clone()));
         end += shard.shape[0];
     }
-    tensors.add(vec![super::tensor(
+    tensors.add(vec![derived_tensor(
         format!("{module}.weight"),
         vec![end, cols],
         Content::Plain(first.dtype),

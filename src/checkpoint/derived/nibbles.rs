@@ -6,7 +6,7 @@ use std::ops::Range;
 use half::f16;
 use safetensors::Dtype;
 
-use super::Content;
+use super::content::{Content, derived_tensor};
 use crate::{
     checkpoint::{
         reader::{Caching, Derivation, FileReader, Span},
@@ -140,7 +140,7 @@ pub fn mxfp4(tensors: &mut Tensors, module: &str) -> Result<()> {
         groups: blocks,
     };
     let shape = vec![experts, rows, blocks * BLOCK_WEIGHTS];
-    tensors.add(vec![super::tensor(format!("{module}.weight"), shape, Content::Blocks(kind), &codes, rule)])
+    tensors.add(vec![derived_tensor(format!("{module}.weight"), shape, Content::Blocks(kind), &codes, rule)])
 }
 
 /// `[row, word]` codes, `[row, group]` scales and maybe `[eight rows, group]` zero points.
@@ -182,7 +182,7 @@ pub fn int4(tensors: &mut Tensors, module: &str) -> Result<()> {
         blocks: cols / BLOCK_WEIGHTS,
         groups,
     };
-    tensors.add(vec![super::tensor(
+    tensors.add(vec![derived_tensor(
         format!("{module}.weight"),
         vec![rows, cols],
         Content::Blocks(kind),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::f16;
 use safetensors::Dtype;
 
-use super::Content;
+use super::content::{Content, derived_tensor};
 use crate::{
     checkpoint::{
         config::Config,
@@ -63,7 +63,7 @@ impl Rearranged {
             shape.swap(1, 2);
         }
         let dtype = if let Encoding::Float(_) = self.stack.encoding { from.dtype } else { Dtype::F16 };
-        super::tensor(name, shape.map(u64::from).into(), Content::Plain(dtype), from, self)
+        derived_tensor(name, shape.map(u64::from).into(), Content::Plain(dtype), from, self)
     }
 }
 

@@ -109,6 +109,8 @@ impl Downloader {
         if self.is_sound(&named, file, bar)? {
             return Ok(());
         }
+        // Python takes a repository without a snapshot for damage, should this be interrupted.
+        create_parent(&named)?;
         let (blob, partial) = self.paths(file);
         let is_new = !blob.is_file();
         if !self.is_sound(&blob, file, bar)? {

@@ -139,7 +139,8 @@ impl Repository {
         let (commit, file_names, gguf) =
             match (fetch_small_files(&downloader, revision, tag, cached.is_some()), cached) {
                 (Ok((Listing { commit, file_names }, gguf)), cached) => {
-                    if cached.is_none() {
+                    // Python takes a ref without a snapshot for damage, and a GGUF model has none yet.
+                    if cached.is_none() && gguf.is_none() {
                         downloader.cache.remember(revision, &commit)?;
                     }
                     (commit, Some(file_names), gguf)

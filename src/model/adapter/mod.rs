@@ -16,6 +16,7 @@ use crate::{
         hub::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Repository},
     },
     error::Result,
+    model::{families::program_for, leftovers::warn_of_unread},
     program::Program,
 };
 
@@ -38,7 +39,8 @@ impl Adapter {
     pub fn base(&self) -> Result<(Option<String>, Option<String>)> {
         let config = &self.options.config;
         Ok((
-            config.get("base_model_name_or_path")?.filter(|name: &String| !name.is_empty()),
+            // PEFT writes Python's word where the base was never saved.
+            config.get("base_model_name_or_path")?.filter(|name: &String| !name.is_empty() && name != "None"),
             config.get("revision")?,
         ))
     }
@@ -61,8 +63,8 @@ impl Adapter {
     pub fn apply(&self, base: &Config, tensors: &mut Tensors, sees: bool) -> Result<Program> {
         let Stored { mut factors, replacements } = Stored::sort(&self.tensors, &self.options, sees)?;
         let config = stored::replace(replacements, base, tensors)?;
-        let mut program = super::program_for(&config, tensors)?;
-        super::warn_of_unread(&program, tensors);
+        let mut program = program_for(&config, tensors)?;
+        warn_of_unread(&program, tensors);
         layouts::follow_base(&mut factors, &config)?;
         rewrite::adapt(&mut program, factors, tensors)?;
         Ok(program)

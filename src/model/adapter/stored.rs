@@ -9,6 +9,7 @@ use super::{
 use crate::{
     checkpoint::{Config, Tensor, Tensors},
     error::Result,
+    model::families::program_for,
     small_file::REMEDY,
 };
 
@@ -110,7 +111,7 @@ pub fn replace(replacements: Vec<Tensor>, base: &Config, tensors: &mut Tensors) 
     if replacements.is_empty() {
         return Ok(config);
     }
-    let embedding = tensors.get(&crate::model::program_for(base, tensors)?.embedding.name)?.clone();
+    let embedding = tensors.get(&program_for(base, tensors)?.embedding.name)?.clone();
     let names = BTreeMap::from_iter(tensors.iter().map(|tensor| (key(&tensor.name), tensor.name.clone())));
     for tensor in replacements {
         let own = key(&tensor.name.replace(".base_layer.", "."));

@@ -2,13 +2,15 @@
 
 use serde_json::{Value, json};
 
-use super::unquoted::{self, Tags};
+use super::{
+    rules::{MAX_SCHEMA_BYTES, Rules, json_rule, literal},
+    unquoted::{self, Tags},
+};
 use crate::{
     error::{Error, Result},
     text::reply::{Notation, ReplyFormat, ReplyStart},
 };
 
-const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const ANY_TEXT: &str = "/(?s:.*)/";
 
 /// Which calls an answer may make.
@@ -33,21 +35,6 @@ struct Call {
     /// The text by which one is known in free text.
     opening: String,
     rest: String,
-}
-
-/// A JSON string is a Lark string too.
-pub(super) fn literal(text: &str) -> String {
-    json!(text).to_string()
-}
-
-/// One fixed layout leaves no room for endless blanks, and lets more tokens be forced.
-pub(super) fn json_rule(schema: &Value, is_strict: bool) -> String {
-    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] = json!({
-        "item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false,
-        "lenient": !is_strict, "coerce_one_of": !is_strict,
-    });
-    format!("%json {schema}")
 }
 
 impl Constraint {
@@ -110,6 +97,15 @@ impl Constraint {
     }
 }
 
+/// JSON Schema then still allows others, but no tool wants them, and a model may invent them without end.
+fn names_all_parameters(schema: &Value) -> bool {
+    const OPEN: [&str; 7] =
+        ["additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"];
+    let Some(named) = schema["properties"].as_object() else { return false };
+    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    OPEN.iter().all(|keyword| schema.get(keyword).is_none()) && required.all(|name| named.contains_key(name))
+}
+
 fn function(tool: &Value) -> &Value {
     tool.get("function").unwrap_or(tool)
 }
@@ -128,43 +124,7 @@ impl Notation {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Rules {
-    text: String,
-    count: usize,
-}
-
 impl Rules {
-    /// Gives its name.
-    pub fn add(&mut self, body: &str) -> String {
-        self.add_as("", body)
-    }
-
-    /// Text that matches `pattern`, up to and with the first `end`.
-    pub fn until(&mut self, pattern: &str, end: &str) -> String {
-        self.add_as("[lazy]", &format!("{pattern} {}", literal(end)))
-    }
-
-    /// For a rule that refers to itself, and is then given by [`Self::define`].
-    pub fn reserve(&mut self) -> String {
-        self.count += 1;
-        format!("r{}", self.count)
-    }
-
-    pub fn define(&mut self, name: &str, body: &str) {
-        self.text += &format!("{name}: {body}\n");
-    }
-
-    pub fn is_too_large(&self) -> bool {
-        self.text.len() > MAX_SCHEMA_BYTES
-    }
-
-    fn add_as(&mut self, attributes: &str, body: &str) -> String {
-        let name = self.reserve();
-        self.define(&format!("{name}{attributes}"), body);
-        name
-    }
-
     fn thinking(&mut self, format: &ReplyFormat, is_thinking: bool, may_think: bool) -> String {
         let [opening, closing] = format.thinking;
         let gap = if format.has_headers { r#""<|start|>assistant""# } else { r"/\n{1,2}/?" };
@@ -207,6 +167,9 @@ impl Rules {
             _ => json!({"additionalProperties": false}),
         };
         schema["type"] = "object".into();
+        if names_all_parameters(&schema) {
+            schema["additionalProperties"] = false.into();
+        }
         let refused = |why| {
             Error::InvalidInput(format!(
                 "the tool `{name}` cannot be held to its schema in this model's form of call: {why}"
@@ -234,7 +197,7 @@ impl Rules {
             Notation::NamedLine => (&format!("{name}\n"), String::new(), ""),
             Notation::Braced => ("<|tool_call>", format!("call:{name}"), "<tool_call|>"),
             Notation::Harmony => {
-                let header = r#"(" "? "<|channel|>" ("commentary" | "analysis"))? (" "? "<|constrain|>"? "json")? "<|message|>""#;
+                let header = r#"(" "? "<|channel|>" ("commentary" | "analysis"))? (" json" | " "? "<|constrain|>json")? "<|message|>""#;
                 let rest = self.add(&format!("{} {header} {arguments}", literal(name)));
                 return Ok(Call { opening: "to=functions.".into(), rest });
             }

@@ -2,6 +2,7 @@
 
 mod lark;
 mod matcher;
+mod rules;
 #[cfg(test)]
 mod tests;
 mod unquoted;

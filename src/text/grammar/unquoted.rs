@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::lark::{Rules, json_rule, literal};
+use super::rules::{Rules, json_rule, literal};
 
 const QUOTE: &str = "<|\"|>";
 const MAX_DEPTH: usize = 32;

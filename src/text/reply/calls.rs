@@ -7,6 +7,7 @@ use super::{
     cursor::{Cursor, Miss, Parsed},
     format::Syntax,
     schema::typed,
+    tool_call::ToolCall,
 };
 
 const OPENING: &str = "<tool_call>";
@@ -16,29 +17,6 @@ const PYTHON_TAG: &str = "<|python_tag|>";
 const BRACKETS: &str = "[TOOL_CALLS]";
 const BRACED: &str = "<|tool_call>";
 const NEXT_TURN: &str = "<|assistant|>";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ToolCall {
-    pub name: String,
-    pub arguments: Map<String, Value>,
-}
-
-impl ToolCall {
-    /// `{"name": ..., "arguments": {...}}` as Qwen writes it, or with Llama 3's `parameters`.
-    fn from_json(call: &Value) -> Parsed<Self> {
-        let name = call["name"].as_str().ok_or(Miss::Mismatch)?;
-        match call.get("arguments").or(call.get("parameters")) {
-            Some(Value::String(quoted)) => Self::new(name, serde_json::from_str(quoted).unwrap_or_default()),
-            Some(arguments) => Self::new(name, arguments.clone()),
-            None => Err(Miss::Mismatch),
-        }
-    }
-
-    pub(super) fn new(name: &str, arguments: Value) -> Parsed<Self> {
-        let Value::Object(arguments) = arguments else { return Err(Miss::Mismatch) };
-        Ok(Self { name: name.to_owned(), arguments })
-    }
-}
 
 /// Where in an answer a call may start.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]

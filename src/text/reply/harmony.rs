@@ -1,8 +1,8 @@
 //! gpt-oss's Harmony: an answer is a row of messages, each with a header that says what it is.
 
 use super::{
-    calls::ToolCall,
     cursor::{Cursor, Miss, Parsed},
+    tool_call::ToolCall,
 };
 
 pub const END: &str = "<|end|>";

@@ -10,9 +10,10 @@ mod reader;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod tool_call;
 
-pub use calls::ToolCall;
 pub use cursor::Ending;
 pub use format::{History, Notation, ReplyFormat};
 pub use piece::{Piece, Reply};
 pub use reader::{ReplyReader, ReplyStart};
+pub use tool_call::ToolCall;

@@ -1,6 +1,6 @@
 //! An answer in pieces, and joined.
 
-use super::calls::ToolCall;
+use super::tool_call::ToolCall;
 use crate::text::message::Message;
 
 #[derive(Clone, Debug, PartialEq)]

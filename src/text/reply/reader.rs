@@ -3,11 +3,12 @@
 use serde_json::Value;
 
 use super::{
-    calls::{Place, ToolCall, Tools},
+    calls::{Place, Tools},
     cursor::{Cursor, Ending, Miss, Parsed},
     format::{ReplyFormat, Syntax},
     harmony::{self, Header},
     piece::Piece,
+    tool_call::ToolCall,
 };
 
 /// Where the prompt leaves off.

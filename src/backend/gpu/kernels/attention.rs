@@ -14,7 +14,6 @@ use crate::{
     program::AttentionShape,
 };
 
-const MIN_SPLIT_KEYS: u32 = 256;
 /// Keeps a thread's loops far below the 65,535 iterations at which older Mesa ends them silently.
 const MAX_SPLIT_KEYS: u32 = 8192;
 
@@ -69,11 +68,19 @@ pub fn store(commands: &mut Commands, store: &CacheStore) -> Result<()> {
     Ok(())
 }
 
+/// Few rows would leave most of a card idle, so their keys are shared out. A software adapter has few cores to fill.
+fn splits(keys: u32, rows: u32, is_software: bool) -> u32 {
+    /// One thread joins them, one after another.
+    const MAX_SPLITS: u32 = 64;
+    let (least_keys, split_rows) = if is_software { (256, 32) } else { (64, Attention::SPLIT_ROWS) };
+    keys.div_ceil(least_keys).min(split_rows / rows).clamp(1, MAX_SPLITS)
+}
+
 pub fn attend(commands: &mut Commands, attention: &Attention) -> Result<()> {
     let heads = attention.cache.shape.heads;
     let head_width = attention.cache.shape.value_width();
     let RowTable { rows, keys_start, keys_end, .. } = *attention.cache.rows;
-    let splits = (keys_end - keys_start).div_ceil(MIN_SPLIT_KEYS).min(Attention::SPLIT_ROWS / rows).max(1);
+    let splits = splits(keys_end - keys_start, rows, commands.gpu.info.software);
     accumulate(commands, attention, splits)?;
     let gates = attention.gates.map(Bind::read);
     let sinks = attention.sinks.map_or(attention.scratch, |sinks| sinks.buffer);

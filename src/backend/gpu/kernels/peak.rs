@@ -12,10 +12,10 @@ use crate::{
     error::Result,
 };
 
-/// Records as many multiply-adds as one submission may hold, and says how many that is.
-pub fn multiply_adds(commands: &mut Commands, output: &Buffer) -> Result<u64> {
+/// Records as many multiply-adds as one submission may hold, or `most`, and says how many that is.
+pub fn multiply_adds(commands: &mut Commands, output: &Buffer, most: u64) -> Result<u64> {
     const STEPS: u32 = 256;
-    let work = commands.gpu.capabilities.work_limit();
+    let work = commands.gpu.capabilities.work_limit().min(most);
     commands.dispatch(Dispatch {
         variant: &Variant::new("peak.wgsl", &[]),
         parameters: &[STEPS, 0.5f32.to_bits()],
