@@ -61,6 +61,9 @@ def reference(source: str, messages: Messages, variables: Variables) -> dict[str
         texts, _ = render_jinja_template(
             [messages], chat_template=source, add_generation_prompt=True, **variables
         )
+    except TypeError:
+        # Python gave up, as on a loop over no tools, where Sluice may go on.
+        return {}
     except TemplateError as error:
         # Only a template's own exception has the same words in both engines.
         return {"error": str(error) if type(error) is TemplateError else ""}
@@ -69,6 +72,8 @@ def reference(source: str, messages: Messages, variables: Variables) -> dict[str
 
 def difference(sluice: str, template: Path, messages: Messages, variables: Variables) -> str | None:
     expected = reference(template.read_text(encoding="utf-8-sig"), messages, variables)
+    if not expected:
+        return None
     request = json.dumps({"messages": messages, "variables": variables}).encode()
     run = subprocess.run([sluice, "render-template", template], input=request, capture_output=True)
     text, complaint = run.stdout.decode(), run.stderr.decode()

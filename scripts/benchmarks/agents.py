@@ -52,8 +52,9 @@ def restart(sluice: Sluice, model: str) -> None:
 
         (first, slow), (second, quick) = ask(), ask()
     usage = second["usage"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
     print(
-        f"{usage['prompt_tokens']} tokens, {usage['prompt_tokens_details']['cached_tokens']} cached:",
+        f"{usage['prompt_tokens']} tokens, {cached} cached:",
         f"{slow:.2f} s, then {quick:.2f} s, {slow / quick:.1f} times sooner;",
         f"the same answer: {first['choices'] == second['choices']}",
     )

@@ -114,7 +114,7 @@ fn roofline(
     KernelRates { products: Format::all().map(curve).collect(), attention, dispatch_seconds }
 }
 
-/// The figures of a preset, which docs/sharing.md explains.
+/// The figures of a preset, which docs/choosing.md explains.
 struct Figures {
     name: &'static str,
     vram_bytes: u64,

@@ -1,8 +1,8 @@
 //! Measures the rates that the cost model needs, each once for a device and its driver.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::AtomicBool},
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex, atomic::AtomicBool},
     time::{Duration, Instant},
 };
 
@@ -137,7 +137,7 @@ impl Subject {
             let harness = match harness {
                 Some(harness) => harness,
                 None => {
-                    tracing::info!("timing {}, which should be idle; the result is kept", device.info().name);
+                    announce(&device.info().name);
                     harness.insert(Harness::new(&apart_from_the_engine(device)?, interrupt)?)
                 }
             };
@@ -195,6 +195,14 @@ impl Subject {
         let pinnable_bytes =
             if upload == Upload::Imported { self.device.ledger().pinnable_bytes() } else { 0 };
         Ok(link.map(|link| LinkRates { pinnable_bytes, ..link }))
+    }
+}
+
+/// Once for each device, however many plans are made.
+fn announce(name: &str) {
+    static ANNOUNCED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if ANNOUNCED.lock().is_ok_and(|mut names| names.insert(name.into())) {
+        tracing::info!("timing {name}, which should be idle; the result is kept");
     }
 }
 

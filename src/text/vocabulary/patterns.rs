@@ -44,3 +44,28 @@ fn by_case(ending: &str, digits: u8, but: &str, after_signs: &str) -> String {
     let words = format!("{BEFORE_A_WORD}{upper}*{lower}+{ending}|{BEFORE_A_WORD}{upper}+{lower}*{ending}");
     format!(r"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|{BLANKS}")
 }
+
+#[cfg(test)]
+mod tests {
+    use tokenizers::{
+        OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Tokenizer, models::bpe::BPE,
+    };
+
+    use super::{super::tiktoken::split_by, *};
+
+    fn words(patterns: &[String], text: &str) -> String {
+        let mut tokenizer = Tokenizer::new(BPE::default());
+        split_by(&mut tokenizer, patterns).unwrap();
+        let mut split = PreTokenizedString::from(text);
+        tokenizer.get_pre_tokenizer().unwrap().pre_tokenize(&mut split).unwrap();
+        let places = split.get_splits(OffsetReferential::Original, OffsetType::Byte);
+        Vec::from_iter(places.into_iter().map(|(_, (start, end), _)| &text[start..end])).join("|")
+    }
+
+    #[test]
+    fn kimi_and_deepseek_part_chinese_from_other_letters() {
+        let text = "It's aWeir水门かな 12345.net/\n x";
+        assert_eq!(words(&[kimi()], text), "It's| a|Weir|水门|かな| |123|45|.net|/\n| x");
+        assert_eq!(words(&deepseek_v3(), text), "It|'s| aWeir|水门かな| |123|45|.net|/\n| x");
+    }
+}
