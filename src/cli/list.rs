@@ -77,8 +77,10 @@ pub fn run(args: &Args) -> Outcome {
         };
         (download.name.as_str(), download.bytes, state.to_owned())
     });
-    let copies =
-        report.compressed.iter().map(|copy| (copy.name.as_str(), copy.bytes, "compressed copy".into()));
+    let copies = report
+        .compressed
+        .iter()
+        .map(|copy| (copy.name.as_str(), copy.bytes, format!("compressed copy in {}", copy.folder)));
     let caches =
         report.caches.iter().map(|cache| (cache.name, cache.bytes, format!("cache in {}", cache.path)));
     let mut rows = Vec::from_iter(downloads.chain(copies).chain(caches));

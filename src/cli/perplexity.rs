@@ -64,12 +64,9 @@ fn as_stored(options: &Options) -> Options {
     Options { compression, compress_head, lora, revision, cache_type, precision, ..options.clone() }
 }
 
-fn check_same_tokens(name: &str, model: &Model, other: &Model, text: &str, tokens: &[u32]) -> Result<()> {
-    let difference = match model.tokenizer.difference_from(&other.tokenizer) {
-        None if other.tokenizer.encode_raw(text)? == tokens => return Ok(()),
-        None => "it cuts this text into other tokens".into(),
-        Some(difference) => difference,
-    };
+/// The two may cut a text differently, as a GGUF file and its original can, since both are given the same tokens.
+fn check_same_vocabulary(name: &str, model: &Model, other: &Model) -> Result<()> {
+    let Some(difference) = model.tokenizer.difference_from(&other.tokenizer) else { return Ok(()) };
     Err(Error::InvalidInput(format!(
         "{name} has another tokenizer ({difference}); --against compares two forms of one model"
     )))
@@ -108,7 +105,7 @@ pub fn run(args: Args) -> Outcome {
     if let Some(name) = &args.against {
         let plain = as_stored(&options);
         let other = Model::locate(name, &plain)?;
-        check_same_tokens(name, &model, &other, &text, &tokens)?;
+        check_same_vocabulary(name, &model, &other)?;
         recorded = Some(record(other, &device, &plain, &windows)?);
     }
     let mut engine = Engine::load(model, &device, &options, Instant::now())?;

@@ -70,7 +70,8 @@ fn draw_comparison(model: &str, Comparison { quantizations }: &Comparison) -> Re
         ];
         [std::slice::from_ref(tag), &sizes.map(|bytes| Size(bytes).to_string()), &figures].concat()
     };
-    if let Some((tag, first)) = forecasts.first() {
+    let usual = forecasts.iter().find(|(tag, _)| tag.eq_ignore_ascii_case("Q4_K_M"));
+    if let Some((tag, first)) = usual.or(forecasts.get(forecasts.len() / 2)) {
         output::print(format_args!("{model} on {} ({})\n\n", first.device.name, first.device.backend))?;
         let header =
             ["quantization", "download", "in VRAM", "in RAM", "on disk", "tokens/s", "first token", ""];
@@ -103,7 +104,7 @@ fn draw(model: &str, report: &Forecast) -> Result<()> {
             &format!("  {tier:4} [{bar:.<columns$}] {:>10}\n", Size(bytes), columns = BAR_COLUMNS as usize);
     }
     text += &format!(
-        "\nfiles            {}\n{:17}{}, with {} of cache for {}{} tokens, {} of scratch and {} in transit\n",
+        "\nfiles            {}\n{:17}{}, with {} of cache for {}{} tokens, {} of scratch and {} of upload buffers\n",
         output::download_size(report.download_bytes, report.missing_bytes),
         if is_cpu { "RAM to be had" } else { "VRAM budget" },
         Size(report.budget_bytes),
@@ -168,12 +169,22 @@ fn draw_caveats(report: &Forecast) -> Result<()> {
 }
 
 fn draw_passes(passes: &[Rows]) -> Result<()> {
-    let row = |Rows { rows, cost }: &Rows| {
+    let row = |(index, Rows { rows, cost }): (usize, &Rows)| {
+        let kind = if index == 0 { "decoding" } else { "prompt" };
         let bytes = [cost.cpu_bytes, cost.link_bytes].map(|bytes| Size(bytes as u64).to_string());
         let seconds =
             [cost.disk_seconds, cost.link_seconds, cost.gpu_seconds, cost.cpu_seconds, cost.seconds];
-        [&[rows.to_string()], &bytes[..], &seconds.map(|seconds| format!("{seconds:.3}"))].concat()
+        [&[format!("{rows}, {kind}")], &bytes[..], &seconds.map(|seconds| format!("{seconds:.3}"))].concat()
     };
-    let header = ["rows", "on the CPU", "over the link", "disk s", "link s", "GPU s", "CPU s", "in all, s"];
-    output::print_table(&header, &Vec::from_iter(passes.iter().map(row)))
+    let header = [
+        "tokens in a pass",
+        "on the CPU",
+        "over the link",
+        "disk s",
+        "link s",
+        "GPU s",
+        "CPU s",
+        "in all, s",
+    ];
+    output::print_table(&header, &Vec::from_iter(passes.iter().enumerate().map(row)))
 }

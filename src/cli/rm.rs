@@ -51,7 +51,10 @@ impl Doomed {
 
     fn label(&self) -> String {
         match self {
-            Self::Download(removal) => format!("{} ({})", removal.name, Size(removal.bytes)),
+            Self::Download(removal) if removal.name.contains(':') => {
+                format!("{} ({})", removal.name, Size(removal.bytes))
+            }
+            Self::Download(removal) => format!("{} (all its files, {})", removal.name, Size(removal.bytes)),
             Self::Copy(copy) => format!("the compressed copy {} ({})", copy.name, Size(copy.bytes)),
         }
     }

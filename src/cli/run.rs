@@ -139,6 +139,9 @@ pub fn run(args: Args) -> Outcome {
     }
     let mut report = report?;
     if args.thinking.hide_thinking {
+        if report.content.is_empty() && report.reasoning_content.is_some() {
+            output::note("note: the answer ended while the model was still thinking");
+        }
         report.hide_thinking();
     }
     if args.json {

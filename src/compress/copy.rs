@@ -51,6 +51,9 @@ impl Compressor {
 
     /// Refuses a folder that holds anything but an interrupted copy.
     pub fn check_destination(path: &Path) -> Result<()> {
+        if path.is_file() {
+            return Err(Error::InvalidInput(format!("{} is a file; name a new folder", path.display())));
+        }
         if path.exists() && Folder::read(path)?.source().is_none() && !Folder::is_vacant(path)? {
             return Err(Error::InvalidInput(format!("{} is not empty; name a new folder", path.display())));
         }

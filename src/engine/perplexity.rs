@@ -40,10 +40,10 @@ impl Mean {
         self.sum / self.count as f64
     }
 
-    /// The standard error, with the samples taken as independent.
+    /// The standard error, with the samples taken as independent. One sample has none, and gives NaN.
     pub fn error(&self) -> f64 {
         let variance = (self.squares / self.count as f64 - self.value().powi(2)).max(0.0);
-        (variance / (self.count.max(2) - 1) as f64).sqrt()
+        (variance / (self.count as f64 - 1.0)).sqrt()
     }
 }
 

@@ -86,11 +86,14 @@ fn a_saved_chat_is_plain_messages_and_replaces_no_other_file() {
     let model = Scratch::of("../scripted");
     let sample = std::fs::read_to_string(test_data("saved-chat.json")).unwrap();
     model.write("windows.json", format!("\u{feff}{}", sample.replace('\n', "\r\n")));
-    let typed = "/system Be brief.\nHow high is the Öre?\n/retry\n/save new.json\n/save config.json\n\
+    const TEAM: &str = r#"[{"name": "Ann", "role": "admin"}]"#;
+    model.write("team.json", TEAM);
+    let typed = "/system Be brief.\nHow high is the Öre?\n/retry\n/save new.json\n/save config.json\n/save team.json\n\
         /clear\n/load windows.json\n/load config.json\n/save again.json\n";
     let finished = sluice(&["chat", "."]).current_dir(model.path()).finish_with(typed.as_bytes()).succeeded();
     assert_eq!([model.read("new.json"), model.read("again.json")], [sample.as_bytes(); 2], "{finished:?}");
-    assert_eq!(finished.stderr.matches("is no saved chat").count(), 2);
+    assert_eq!(finished.stderr.matches("is no saved chat").count(), 3);
+    assert_eq!(model.read("team.json"), TEAM.as_bytes());
     assert_eq!(finished.stdout.matches("It is 3 metres.").count(), 2);
 }
 
@@ -124,10 +127,10 @@ fn settings_thinking_and_files_reach_the_next_answer() {
     let expected =
         run(model.path(), &["--temp", "0", "-n", "5", "-p", "Sum up", "-f"]).arg(&note).finish().stdout;
     let typed = format!(
-        "/set temp 0\n/set max_tokens 5\n/set top-p 7\n/set tea 1\n/read {}\nSum up\n",
+        "/set temp 0\n/set max_tokens 9\n/set max-tokens default\n/set top-p 7\n/set tea 1\n/read {}\nSum up\n",
         note.display()
     );
-    let finished = chat(model.path(), &[], &typed);
+    let finished = chat(model.path(), &["-n", "5"], &typed);
     assert_eq!(finished.stdout.trim_end(), expected.trim_end());
     assert!(finished.stderr.contains("no setting tea") && !finished.stderr.contains("top-p is now"));
 }

@@ -27,6 +27,8 @@ fn a_plan_names_the_change_that_helps_most_and_predicts_what_that_then_plans() {
     assert_eq!(speed(&plain["advice"]), speed(&plan(&bf16, "rtx3070", &["--compression", "4bit"])));
     assert!(change(&plan(&large, "m2", &[])).contains("more RAM"));
     assert_eq!(change(&plan(&large, "rtx3070", &["--ram", "1GiB"])), "leave --ram out");
+    let starved = plan(&nf4, "rtx3070", &["--vram", "2G", "--ram", "1G"]);
+    assert_eq!(speed(&starved["advice"]), speed(&plan(&nf4, "rtx3070", &["--vram", "2G"])));
     assert!(change(&plan(&large, "rtx3070", &[])).starts_with("--draft"));
     let crowded = plan(&nf4, "rtx3070", &["-p", "8000", "--parallel", "4"]);
     assert_eq!(change(&crowded), "--cache-type q8");

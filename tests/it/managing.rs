@@ -39,6 +39,8 @@ fn nothing_is_removed_unasked_or_during_a_download() {
     home.sluice(&["run", "model", "-p", "Hi"])
         .finish()
         .assert_refused(1, &["model:Q4_0 or owner/model:Q8_0"]);
+    let compared = home.sluice(&["plan", "model", "--machine", "m2", "--json"]).finish().json();
+    assert_eq!(compared["quantizations"][1]["tag"], "Q8_0");
     home.sluice(&["rm", "model:q4_0"]).finish_with(b"y\n").assert_refused(2, &["--yes", "owner/model:Q4_0"]);
     home.sluice(&["rm", "-y", "model:Q4_0", "other/model"]).finish().assert_refused(1, &["not downloaded"]);
     home.sluice(&["rm", "-y", "model:Q5_0"]).finish().assert_refused(1, &["no GGUF file for `Q5_0`"]);
@@ -105,4 +107,16 @@ fn compress_writes_a_model_that_needs_no_original() {
         fs::remove_dir_all(home.path(folder)).unwrap();
     }
     assert_eq!(answer(&["small"]), expected);
+}
+
+#[test]
+fn only_a_tower_or_a_head_goes_with_the_last_quantization() {
+    for (other, stays) in [("mmproj.gguf", false), ("imatrix.gguf", true)] {
+        let home = Home::with_quantizations();
+        let file = home.sluice(&["pull", &format!("{ID}:Q4_0")]).finish().succeeded().stdout;
+        let other = std::path::Path::new(file.trim_end()).with_file_name(other);
+        fs::write(&other, "GGUF").unwrap();
+        home.sluice(&["rm", "-y", "model:Q4_0"]).finish().succeeded();
+        assert_eq!(other.exists(), stays);
+    }
 }

@@ -10,6 +10,7 @@ use super::{
     options::HubOptions,
     quantizations::{GgufFiles, models_among, tag_of},
     settings::Settings,
+    short_names::full_name,
 };
 use crate::error::Result;
 
@@ -30,10 +31,15 @@ impl Choices {
     /// `None` for a name that means one model, or nothing: opening it then says what is wrong.
     pub fn of(name: &str, options: &HubOptions) -> Result<Option<Self>> {
         let settings = Settings::from_environment(options)?;
-        let (repository, revision, names) = match Address::parse(name, &settings.endpoint) {
+        let ids = Cache::ids(&settings.cache);
+        let id = full_name(name, ids.iter().map(String::as_str)).ok().flatten();
+        let is_short = id.is_some();
+        let (repository, revision, names) = match Address::parse(id.unwrap_or(name), &settings.endpoint) {
             _ if Path::new(name).exists() => (name.to_owned(), None, names_below(Path::new(name)).ok()),
             Some(Address { id, revision, tag: None }) if id.contains('/') => {
                 let revision = options.revision.clone().or(revision);
+                // A short name stands for what is downloaded.
+                let settings = Settings { offline: settings.offline || is_short, ..settings };
                 let names = hub_names(&id, revision.as_deref().unwrap_or("main"), settings);
                 (id, revision, names)
             }

@@ -33,6 +33,10 @@ fn is_mtp_head(path: &str) -> bool {
     file_name(path).starts_with("mtp-")
 }
 
+pub fn is_companion(path: &str) -> bool {
+    is_gguf(path) && (is_tower(path) || is_mtp_head(path))
+}
+
 /// `NAME` and 3, for `NAME-00002-of-00003.gguf`.
 fn split(name: &str) -> Option<(&str, u16)> {
     let (rest, count) = name.strip_suffix(ENDING)?.rsplit_once("-of-")?;

@@ -11,7 +11,7 @@ use super::{
     cache::Cache,
     files::{names_below, names_in},
     options::HubOptions,
-    quantizations::{GgufFiles, is_gguf, models_among, tag_of},
+    quantizations::{GgufFiles, is_companion, models_among, tag_of},
     settings::Settings,
     short_names::full_name,
 };
@@ -46,6 +46,13 @@ impl Removal {
             }
         };
         let cache = Cache::new(&root, &id);
+        if let Ok(target) = fs::read_link(cache.root()) {
+            let problem = format!(
+                "this is a link to {}, which is not the cache's; remove both by hand",
+                target.display()
+            );
+            return Err(Error::checkpoint(cache.root(), problem));
+        }
         let Some(tag) = tag else {
             return Ok(Some(Self {
                 name: id,
@@ -137,7 +144,7 @@ fn holds_more_than(cache: &Cache, files: &[PathBuf]) -> bool {
         Vec::from_iter(others.filter_map(|file| Some(file.file_name()?.to_string_lossy().into_owned())));
     let partial =
         names_in(&cache.blobs()).unwrap_or_default().iter().any(|blob| blob.ends_with(".incomplete"));
-    partial || !models_among(&names).is_empty() || !names.iter().all(|name| is_gguf(name))
+    partial || !names.iter().all(|name| is_companion(name))
 }
 
 fn targets(files: &[PathBuf]) -> BTreeSet<PathBuf> {

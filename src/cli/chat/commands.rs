@@ -51,14 +51,18 @@ pub fn obey(chat: &mut Chat, name: &str, argument: &str) -> Result<String> {
             }
             let count = messages.len();
             let has_system = messages.first().is_some_and(|first| first.role == "system");
-            chat.system = has_system.then(|| messages.remove(0).content);
+            chat.system = has_system.then(|| messages.remove(0).content).or(chat.system.take());
             chat.restart(messages);
             format!("loaded {count} messages from {file}")
         }
         ("read", file) => {
             // Standard input is the chat's own.
             let path = if file == "-" { "./-".into() } else { typed_path(file) };
-            chat.texts.push(input::read_prompt(Some(&path), chat.engine.model.max_prompt_bytes())?);
+            let text = input::read_prompt(Some(&path), chat.engine.model.max_prompt_bytes())?;
+            if text.trim().is_empty() {
+                return Err(Error::InvalidInput(format!("{file} is empty")));
+            }
+            chat.texts.push(text);
             "the text goes with your next message".into()
         }
         (kind @ ("image" | "video"), file) => {
@@ -72,7 +76,7 @@ pub fn obey(chat: &mut Chat, name: &str, argument: &str) -> Result<String> {
             format!("the {kind} goes with your next message")
         }
         ("set", "") => settings::list(&chat.usual, &chat.engine.model),
-        ("set", words) => settings::set(&mut chat.usual, words)?,
+        ("set", words) => settings::set(&mut chat.usual, &chat.at_start, words)?,
         ("think", word @ ("hide" | "show")) => {
             chat.hides_thinking = word == "hide";
             format!("thinking is {}", if chat.hides_thinking { "hidden" } else { "shown" })
@@ -86,6 +90,7 @@ pub fn obey(chat: &mut Chat, name: &str, argument: &str) -> Result<String> {
                 chat.engine.model.context
             )
         }),
+        ("clear" | "stats" | "retry" | "exit", _) => format!("/{name} takes nothing after it"),
         _ => format!("that is no command; these are:\n{HELP}"),
     })
 }

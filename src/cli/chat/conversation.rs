@@ -19,6 +19,8 @@ use crate::{
 pub struct Chat {
     pub engine: Engine,
     pub usual: Request,
+    /// As the flags set it.
+    pub at_start: Request,
     pub system: Option<String>,
     pub hides_thinking: bool,
     /// For the next message.
@@ -38,6 +40,7 @@ impl Chat {
     pub fn new(engine: Engine, usual: Request, system: Option<String>, hides_thinking: bool) -> Self {
         Self {
             engine,
+            at_start: usual.clone(),
             usual,
             system,
             hides_thinking,

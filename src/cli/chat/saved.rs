@@ -28,24 +28,42 @@ fn part(media: &Media) -> Value {
     }
 }
 
+fn in_openais_form(message: &Message) -> Value {
+    let mut value = message.with_parts(true, part);
+    let calls = value.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        *arguments = arguments.to_string().into();
+    }
+    value
+}
+
+fn is_chat(path: &Path) -> bool {
+    let is_turn =
+        |message: &Message| ["system", "user", "assistant", "tool"].contains(&message.role.as_str());
+    read_with(path, |video| Ok(Media::Video(video.into()))).is_ok_and(|messages| messages.iter().all(is_turn))
+}
+
 /// It replaces an earlier chat, all at once, and no other file.
 pub fn write(path: &Path, messages: &[Message]) -> Result<()> {
     if messages.is_empty() {
         return Err(Error::InvalidInput("there is nothing to save yet".into()));
     }
-    let is_empty_file = |file: std::fs::Metadata| file.is_file() && file.len() == 0;
-    if !path.metadata().map_or(true, is_empty_file) && read_values(path).is_err() {
-        return Err(Error::InvalidInput(format!(
-            "{} exists, and is no saved chat; choose another name",
-            path.display()
-        )));
+    let old = path.metadata().ok();
+    let refusal = |problem| Error::InvalidInput(format!("{} {problem}; choose another name", path.display()));
+    if old.as_ref().is_some_and(|old| old.permissions().readonly()) {
+        return Err(refusal("is read-only"));
     }
-    let text =
-        format!("{:#}\n", Value::from_iter(messages.iter().map(|message| message.with_parts(true, part))));
+    if old.as_ref().is_some_and(|old| !old.is_file() || old.len() > 0) && !is_chat(path) {
+        return Err(refusal("exists, and is no saved chat"));
+    }
+    let text = format!("{:#}\n", Value::from_iter(messages.iter().map(in_openais_form)));
     let target =
         path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::io("write", path))?;
     let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target))?;
+        // The library's error would name its temporary file.
+        let mut file = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target))
+            .map_err(|cause| cause.kind())?;
+        old.map_or(Ok(()), |old| file.as_file().set_permissions(old.permissions()))?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
         Ok(file.persist(&target).map(drop)?)
@@ -69,6 +87,10 @@ fn read_values(path: &Path) -> Result<Vec<Value>> {
 }
 
 pub fn read(path: &Path) -> Result<Vec<Message>> {
+    read_with(path, Media::video_file)
+}
+
+fn read_with(path: &Path, open_video: fn(&Path) -> Result<Media>) -> Result<Vec<Message>> {
     let read_one = |(index, mut value): (usize, Value)| {
         // A video stays in its own file, which no request may name.
         let parts = value["content"].as_array().into_iter().flatten();
@@ -83,7 +105,7 @@ pub fn read(path: &Path) -> Result<Vec<Message>> {
         let mut message =
             read_messages(vec![value], None, true).map_err(|refusal| wrong(refusal.message))?.remove(0);
         for (place, file) in videos {
-            message.media.insert(place, (0, Media::video_file(Path::new(&file))?));
+            message.media.insert(place, (0, open_video(Path::new(&file))?));
         }
         Ok(message)
     };

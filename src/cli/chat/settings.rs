@@ -17,13 +17,13 @@ pub fn list(usual: &Request, model: &Model) -> String {
     String::from_iter(lines) + "/set NAME default undoes a change"
 }
 
-fn parse<T: FromStr>(name: &str, value: &str) -> Result<Option<T>> {
+fn parse<T: FromStr>(name: &str, value: &str, at_start: Option<T>) -> Result<Option<T>> {
     let wrong =
         |_| Error::InvalidInput(format!("{name} cannot be {value}; give a number that suits it, or default"));
-    (value != "default").then(|| value.parse().map_err(wrong)).transpose()
+    if value == "default" { Ok(at_start) } else { value.parse().map(Some).map_err(wrong) }
 }
 
-pub fn set(usual: &mut Request, typed: &str) -> Result<String> {
+pub fn set(usual: &mut Request, at_start: &Request, typed: &str) -> Result<String> {
     let words = Vec::from_iter(typed.split([' ', '\t', '=']).filter(|word| !word.is_empty()));
     // The longer form is ollama's.
     let ([name, value] | ["parameter", name, value]) = words[..] else {
@@ -34,16 +34,20 @@ pub fn set(usual: &mut Request, typed: &str) -> Result<String> {
     let name = name.trim_start_matches('-').replace('_', "-");
     let mut sampling = usual.sampling;
     match name.as_str() {
-        "temperature" | "temp" => sampling.temperature = parse(&name, value)?,
-        "top-k" => sampling.top_k = parse(&name, value)?,
-        "top-p" => sampling.top_p = parse(&name, value)?,
-        "min-p" => sampling.min_p = parse(&name, value)?,
-        "repeat-penalty" => sampling.repeat_penalty = parse(&name, value)?,
-        "presence-penalty" => sampling.presence_penalty = parse(&name, value)?,
-        "frequency-penalty" => sampling.frequency_penalty = parse(&name, value)?,
-        "repeat-last-n" => sampling.repeat_last_n = parse(&name, value)?,
-        "seed" => sampling.seed = parse(&name, value)?,
-        "max-tokens" => usual.max_tokens = parse(&name, value)?,
+        "temperature" | "temp" => sampling.temperature = parse(&name, value, at_start.sampling.temperature)?,
+        "top-k" => sampling.top_k = parse(&name, value, at_start.sampling.top_k)?,
+        "top-p" => sampling.top_p = parse(&name, value, at_start.sampling.top_p)?,
+        "min-p" => sampling.min_p = parse(&name, value, at_start.sampling.min_p)?,
+        "repeat-penalty" => sampling.repeat_penalty = parse(&name, value, at_start.sampling.repeat_penalty)?,
+        "presence-penalty" => {
+            sampling.presence_penalty = parse(&name, value, at_start.sampling.presence_penalty)?
+        }
+        "frequency-penalty" => {
+            sampling.frequency_penalty = parse(&name, value, at_start.sampling.frequency_penalty)?
+        }
+        "repeat-last-n" => sampling.repeat_last_n = parse(&name, value, at_start.sampling.repeat_last_n)?,
+        "seed" => sampling.seed = parse(&name, value, at_start.sampling.seed)?,
+        "max-tokens" => usual.max_tokens = parse(&name, value, at_start.max_tokens)?,
         _ => {
             return Err(Error::InvalidInput(format!(
                 "there is no setting {name}; /set alone lists the names"

@@ -49,8 +49,13 @@ impl Adviser<'_> {
         Ok(best)
     }
 
-    fn advice(&self, change: String, planner: &Planner, rates: &Rates) -> Result<Option<Advice>> {
-        let plan = planner.plan(&self.requests.demand(planner), None)?;
+    /// Whether the CPU helps is decided anew, as a run with the change would.
+    fn advice(&self, change: String, changed: Planner) -> Result<Option<Advice>> {
+        let mut planner = Planner { help: None, ..changed };
+        let demand = self.requests.demand(&planner);
+        let rates = self.target.rates(self.model, &mut planner, &demand, self.options, false)?;
+        let rates = &Rates { disk: self.rates.disk, ..rates };
+        let plan = planner.plan(&demand, None)?;
         let load = self.requests.decoding(&plan);
         let seconds = planner.division(&plan).predict(rates, load).seconds;
         Ok(Some(Advice { change, predicted_tokens_per_second: f64::from(load.rows) / seconds }))
@@ -69,10 +74,7 @@ impl Adviser<'_> {
         if weights.stored_bytes as f64 > 0.8 * self.planner.weights.stored_bytes as f64 {
             return Ok(None);
         }
-        let mut planner = Planner { weights: weights.into(), help: None, ..self.planner.clone() };
-        let demand = self.requests.demand(&planner);
-        let rates = self.target.rates(self.model, &mut planner, &demand, self.options, false)?;
-        self.advice(change.into(), &planner, &Rates { disk: self.rates.disk, ..rates })
+        self.advice(change.into(), Planner { weights: weights.into(), ..self.planner.clone() })
     }
 
     fn smaller_cache(&self) -> Result<Option<Advice>> {
@@ -84,7 +86,7 @@ impl Adviser<'_> {
         let mut planner = self.planner.clone();
         planner.settings.cache_type = CacheType::Q8;
         planner.cache = Arc::new(CacheShape::of(&planner.program, CacheType::Q8));
-        self.advice("--cache-type q8".into(), &planner, self.rates)
+        self.advice("--cache-type q8".into(), planner)
     }
 
     fn more_ram(&self) -> Result<Option<Advice>> {
@@ -97,12 +99,12 @@ impl Adviser<'_> {
         let is_cap_to_blame =
             planner.settings.ram_bytes.take().is_some() && self.plan.spare_host_bytes > disk_bytes;
         if is_cap_to_blame {
-            return self.advice("leave --ram out".into(), &planner, self.rates);
+            return self.advice("leave --ram out".into(), planner);
         }
         planner.machine.host_bytes += more_bytes;
         planner.machine.vram_bytes += if planner.machine.is_cpu { more_bytes } else { 0 };
         let change = format!("{} more RAM, so that no weight is read from the disk", Size(more_bytes));
-        self.advice(change, &planner, self.rates)
+        self.advice(change, planner)
     }
 
     fn drafting_model(&self) -> Result<Option<Advice>> {
