@@ -27,6 +27,11 @@ ADAPTERS: dict[str, checkpoint.Json] = {
         "modules_to_save": ["post_attention_layernorm"],
     },
     "phi3": ALL,
+    "glm4_moe": {
+        "target_modules": ["q_proj"],
+        "target_parameters": ["mlp.gate.weight", "1.mlp.experts.down_proj"],
+        "alpha_pattern": {"gate.weight": 40},
+    },
     "qwen3_moe-nf4": EXPERTS,
     "gpt_oss-mxfp4": EXPERTS,
     "gemma3-multimodal": {"target_modules": ["q_proj", "v_proj", "down_proj"]},

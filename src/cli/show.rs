@@ -38,6 +38,7 @@ pub fn run(args: &Args) -> Outcome {
         ("matrices", formats.join(", ")),
         ("files", output::download_size(model.download_bytes, model.missing_bytes)),
         ("path", model.path),
+        ("adapter", model.adapter.unwrap_or_default()),
     ];
     let mut lines = lines.iter().filter(|(_, value)| !value.is_empty());
     Ok(lines.try_for_each(|(name, value)| output::print(format_args!("{name:12}{value}\n")))?)

@@ -105,8 +105,8 @@ impl Recipe {
 
 pub fn already_quantized() -> Error {
     Error::InvalidInput(
-        "this model is quantized already; leave out --compression (--compress-head works without it), or \
-         give the 16-bit original"
+        "this model is quantized already; give the 16-bit original, or to run this one leave out --compression \
+         (--compress-head works without it)"
             .into(),
     )
 }

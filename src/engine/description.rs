@@ -11,6 +11,8 @@ use crate::{checkpoint::Tensors, error::Result, program::Weight};
 pub struct Description {
     pub family: String,
     pub path: String,
+    /// The folder of the LoRA adapter, where the other fields describe its base.
+    pub adapter: Option<String>,
     /// In the language model's matrices and tables.
     pub parameters: u64,
     /// Those that a token is multiplied by.
@@ -57,6 +59,10 @@ impl Model {
         Ok(Description {
             family: self.config.require("model_type")?,
             path: file.as_deref().unwrap_or(folder).to_string_lossy().into(),
+            adapter: self
+                .adapter
+                .as_ref()
+                .map(|adapter| adapter.repository.folder().to_string_lossy().into()),
             parameters: dense + experts + tables.map(count).sum::<u64>(),
             active_parameters: dense + (experts as f64 * program.expert_share()) as u64,
             download_bytes: files.values().sum(),

@@ -13,6 +13,8 @@ use crate::{
 
 /// No tokenizer packs more into a token, on average, so longer text is refused unread.
 const MAX_BYTES_PER_TOKEN: usize = 128;
+/// A client counts tokens to learn how much it must cut, but counting takes time too.
+const MOST_COUNTED_CONTEXTS: usize = 4;
 
 #[derive(Clone)]
 pub struct Encoded {
@@ -44,7 +46,9 @@ impl Model {
             self.check_sees()?;
         }
         self.check_tools(request)?;
-        let check_far_longer = |text: &str| match self.tokenizer.count_beyond(text, self.context as usize) {
+        let most_tokens =
+            self.context as usize * if request.is_only_counted { MOST_COUNTED_CONTEXTS } else { 1 };
+        let check_far_longer = |text: &str| match self.tokenizer.count_beyond(text, most_tokens) {
             Some(counted) => self.check_length(counted, false),
             None => Ok(()),
         };
@@ -63,7 +67,9 @@ impl Model {
         if request.embeds && self.embedder()?.appends_end_token && matches!(request.prompt, Prompt::Raw(_)) {
             ids.extend(self.tokenizer.end_token());
         }
-        self.check_length(ids.len(), false)?;
+        if !request.is_only_counted {
+            self.check_length(ids.len(), false)?;
+        }
         let grammar =
             request.constraint.binds(request.tools()).then(|| self.grammar(request, start, may_think));
         Ok(Encoded { ids, start, pictures: Pictures::default(), grammar: grammar.transpose()? })

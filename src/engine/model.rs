@@ -75,7 +75,10 @@ impl Model {
         };
         // A fine-tune may have its own template, or more tokens.
         let own_tokenizer = adapter.as_ref().and_then(Adapter::tokenizer_folder);
-        let tokenizer = own_tokenizer.map_or_else(|| sources.take_tokenizer(&repository), Tokenizer::open)?;
+        let tokenizer = own_tokenizer.map_or_else(
+            || sources.take_tokenizer(&repository),
+            |folder| Tokenizer::open_for(folder, repository.folder()),
+        )?;
         let Sources { mut config, generation, companions, .. } = sources;
         // A model whose embeddings cannot be made may still answer.
         let embedder = match Embedder::read(repository.folder(), &config, &generation) {

@@ -39,6 +39,8 @@ pub struct Request {
     pub(crate) logit_bias: Vec<(u32, f32)>,
     /// Asks for the prompt's embedding, and no answer.
     pub(crate) embeds: bool,
+    /// Its prompt may then be longer than the context.
+    pub(crate) is_only_counted: bool,
 }
 
 impl Request {
@@ -93,6 +95,7 @@ impl Request {
             constraint: Constraint::default(),
             logit_bias: Vec::new(),
             embeds: false,
+            is_only_counted: false,
         }
     }
 }

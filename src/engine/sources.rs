@@ -87,7 +87,7 @@ pub fn open_tokenizer(name: &str, options: &Options) -> Result<Tokenizer> {
     }
     let (repository, adapter) = locate(name, options)?;
     if let Some(folder) = adapter.as_ref().and_then(Adapter::tokenizer_folder) {
-        return Tokenizer::open(folder);
+        return Tokenizer::open_for(folder, repository.folder());
     }
     match repository.gguf() {
         Some(files) => Tokenizer::from_gguf(gguf::vocabulary(&repository, &files.parts)?),

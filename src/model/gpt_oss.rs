@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     checkpoint::Config,
-    error::Result,
+    error::{Error, Result},
     program::{
         AttentionShape, Builder, Columns, Combine, Gating, Mapping, MatrixId, Op, Operand, Pairing, Program,
         RESIDUAL, Routed, Transform, Weight,
@@ -18,6 +18,9 @@ use crate::{
 };
 
 pub fn program(config: &Config, has: HasTensor) -> Result<Program> {
+    if has("model.layers.0.mlp.experts.gate_up_projs.0.weight") {
+        return Err(Error::Unsupported("this copy of gpt-oss stores its experts in Unsloth's own layout, which is not implemented; use OpenAI's MXFP4 original, or a GGUF file".into()));
+    }
     let mut config = config.with_defaults(json!({
         "num_key_value_heads": 8, "sliding_window": 128, "rope_theta": 150_000.0, "num_experts_per_tok": 4,
     }));

@@ -23,7 +23,7 @@ pub fn program(whole: &Config, has: HasTensor) -> Result<Program> {
     if let Some(Value::Array(kinds)) = config.fields.get_mut("layer_types") {
         kinds
             .iter_mut()
-            .filter(|kind| *kind == "indexed_attention")
+            .filter(|kind| *kind == "indexed_attention" || *kind == "qwen_sparse_attention")
             .for_each(|kind| *kind = "full_attention".into());
     }
     let config = &config;
@@ -184,7 +184,7 @@ impl Streams {
         let linear = |name| Linear::new(format!("{module}.{name}"), false);
         let hidden = b.hidden();
         let all = self.count * hidden;
-        let looked_up = b.kept("n-grams", table.width);
+        let looked_up = b.kept_apart("n-grams", table.width);
         let rows = Weight::whole(format!("{module}.ple_embedding.ngram_embedding.weight"), &table.shape);
         b.look_up(rows, Some(table.ngrams.clone()), 1.0, looked_up);
         let keys = linear("key_proj").apply(b, looked_up, "streams", all);

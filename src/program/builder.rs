@@ -57,6 +57,12 @@ impl Builder {
         self.0.activation(name, width, Life::Kept)
     }
 
+    /// With a buffer that no other stage shares, for what is written before the pass starts.
+    pub fn kept_apart(&mut self, name: &'static str, width: u32) -> ActivationId {
+        self.0.activations.push(Activation { name, width, life: Life::Kept });
+        ActivationId(self.0.activations.len() - 1)
+    }
+
     pub fn carried(&mut self, name: &'static str, width: u32) -> ActivationId {
         self.0.activation(name, width, Life::Carried)
     }

@@ -92,6 +92,16 @@ impl Parameters {
 
     /// Clients use -1 for "none".
     fn count(&mut self, name: &str) -> Result<Option<Option<u64>>, Refusal> {
+        // Sliders send 40.0.
+        if let Some(whole) = self
+            .0
+            .get(name)
+            .filter(|value| value.is_f64())
+            .and_then(Value::as_f64)
+            .filter(|count| count.fract() == 0.0)
+        {
+            self.0.insert(name.into(), (whole as i64).into());
+        }
         match self.take::<i64>(name)? {
             Some(..-1) => Err(Refusal::invalid(name, "is negative")),
             count => Ok(count.map(|count| count.try_into().ok())),
@@ -218,7 +228,9 @@ impl Parameters {
                 | "min_tokens" | "min_keep" | "n_probs" | "top_logprobs" => json!(0),
                 "top_n_sigma" => json!(-1),
                 "echo" | "background" | "penalize_newline" => json!(false),
-                "suffix" => json!(""),
+                "suffix" | "grammar" => json!(""),
+                "functions" => json!([]),
+                "reasoning_format" => json!("auto"),
                 "modalities" => json!(["text"]),
                 _ => return Some(Refusal::unsupported(name, "leave it out")),
             };

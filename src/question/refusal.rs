@@ -10,7 +10,7 @@ pub struct Refusal {
     pub status: StatusCode,
     code: &'static str,
     pub message: String,
-    parameter: Option<String>,
+    pub parameter: Option<String>,
 }
 
 impl Refusal {

@@ -93,8 +93,13 @@ impl PromptCache {
                 runtime.kv.open_unwritten((blocks * BLOCK_TOKENS) as u32, job.expected_length(), is_long);
             blocks = match self.fill(runtime, job, *sequence, &names[..blocks], needs_state, retention) {
                 Ok(None) => break,
+                Ok(Some(damaged)) => {
+                    // What damaged one file may have damaged the rest, and they are all computed again anyway.
+                    self.folder.remove(&names[damaged..]);
+                    damaged
+                }
                 // The pass that follows meets any lasting fault again.
-                faulty => faulty.ok().flatten().unwrap_or(0),
+                Err(_) => 0,
             };
             runtime.kv.close(*sequence);
             *sequence = runtime.kv.open(job.reusable_tokens(), job.expected_length());

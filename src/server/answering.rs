@@ -32,6 +32,8 @@ pub enum Task {
     Chat,
     Text,
     Embed,
+    /// A chat that is only encoded.
+    Count,
 }
 
 /// A request that is ready for the engine.
@@ -44,9 +46,11 @@ struct Prepared {
 
 pub async fn answer(task: Task, mut intake: Intake) -> Result<Response, Refusal> {
     if intake.api == Api::Ollama && task != Task::Embed && ollama::is_empty(&intake.fields) {
-        let lease = intake.server.lease(intake.model_name()).await?;
-        return Ok(Json(ollama_transcript(Heading::new(&lease.loaded.local.name), task, false).loaded())
-            .into_response());
+        let (name, deed) = match ollama::asks_to_unload(&intake.fields) {
+            true => (intake.server.host.unload(intake.model_name()).await?.name, "unload"),
+            false => (intake.server.lease(intake.model_name()).await?.loaded.local.name.clone(), "load"),
+        };
+        return Ok(Json(ollama_transcript(Heading::new(&name), task, false).empty(deed)).into_response());
     }
     let Prepared { order, manner, news } = prepare(task, &mut intake).await?;
     let Intake { server, place, record, .. } = intake;
@@ -66,7 +70,7 @@ pub async fn answer(task: Task, mut intake: Intake) -> Result<Response, Refusal>
 }
 
 pub async fn count_tokens(mut intake: Intake) -> Result<Json<Value>, Refusal> {
-    let Prepared { order, .. } = prepare(Task::Chat, &mut intake).await?;
+    let Prepared { order, .. } = prepare(Task::Count, &mut intake).await?;
     Ok(Json(json!({"input_tokens": order.prompts[0].1.ids.len()})))
 }
 
@@ -74,7 +78,7 @@ pub async fn count_tokens(mut intake: Intake) -> Result<Json<Value>, Refusal> {
 pub async fn tokenize(mut intake: Intake) -> Result<Json<Value>, Refusal> {
     let answer = |ids: &[u32]| Json(json!({"tokens": ids, "count": ids.len()}));
     if intake.fields.0.contains_key("messages") {
-        return Ok(answer(&prepare(Task::Chat, &mut intake).await?.order.prompts[0].1.ids));
+        return Ok(answer(&prepare(Task::Count, &mut intake).await?.order.prompts[0].1.ids));
     }
     let model = intake.server.lease(intake.model_name()).await?.loaded.model.clone();
     let Intake { mut fields, place, .. } = intake;
@@ -151,7 +155,7 @@ fn read(server: &Server, lease: &Lease, api: Api, task: Task, mut fields: Fields
             1,
         ));
     }
-    let mut endpoint = if task == Task::Chat { Endpoint::Chat } else { Endpoint::Text };
+    let mut endpoint = if task == Task::Text { Endpoint::Text } else { Endpoint::Chat };
     let mut asked = None;
     match (api, task) {
         (Api::OpenAi, _) => {}
@@ -164,7 +168,7 @@ fn read(server: &Server, lease: &Lease, api: Api, task: Task, mut fields: Fields
     }
     let Settings { usual, system, .. } = &server.settings;
     let max_tokens = usual.max_tokens.or((endpoint == Endpoint::Text).then_some(TEXT_TOKENS));
-    let usual = &Request { max_tokens, ..usual.clone() };
+    let usual = &Request { max_tokens, is_only_counted: task == Task::Count, ..usual.clone() };
     let defaults = Defaults { model, usual, system: system.as_deref(), is_trusted: false };
     let Question { request, form, unsupported } = Question::read(endpoint, fields.0, defaults)?;
     if let Some((_, refusal)) = unsupported.into_iter().next() {

@@ -78,6 +78,19 @@ impl Host {
         all.iter().find(|model| Some(model.name.as_str()) == full).cloned().ok_or_else(|| unknown(name))
     }
 
+    /// If that model is the loaded one, once its requests have ended.
+    pub async fn unload(self: &Arc<Self>, name: Option<&str>) -> Result<LocalModel, Refusal> {
+        let local = self.find(name).await?;
+        let _turn = self.turn.lock().await;
+        if self.loaded().is_some_and(|loaded| loaded.local.name == local.name) {
+            let alone = self.uses.clone().write_owned().await;
+            self.commands.send(Command::Unload(alone)).map_err(|_| Error::Interrupted)?;
+            // The worker lets go when it has done so.
+            drop(self.uses.read().await);
+        }
+        Ok(local)
+    }
+
     /// Waits until the model is loaded. It then stays so while the lease is held.
     pub async fn lease(self: &Arc<Self>, name: Option<&str>) -> Result<Lease, Refusal> {
         let local = self.find(name).await?;

@@ -9,7 +9,7 @@ use axum::{
 use serde_json::{Value, json};
 
 use super::{
-    host::{in_background, unknown},
+    host::{Offer, in_background, unknown},
     intake::Intake,
     state::Server,
 };
@@ -33,7 +33,8 @@ pub async fn models(State(server): Shared) -> Answer {
 }
 
 pub async fn model(State(server): Shared, Path(name): Path<String>) -> Answer {
-    let local = server.host.list().await?.into_iter().find(|local| local.name == name);
+    let local = server.host.find(Some(&name)).await?;
+    let local = Some(local).filter(|local| local.name == name || matches!(server.host.offer, Offer::Many(_)));
     Ok(Json(description(&server, &local.ok_or_else(|| unknown(&name))?)))
 }
 

@@ -64,6 +64,7 @@ pub struct Order {
 
 pub enum Command {
     Answer(Order),
+    Unload(OwnedRwLockWriteGuard<()>),
     Load {
         local: LocalModel,
         alone: OwnedRwLockWriteGuard<()>,
@@ -107,6 +108,7 @@ impl Worker<'_> {
             for command in awaited.into_iter().chain(inbox.try_iter()) {
                 match command {
                     Command::Answer(order) => self.submit(order, &mut clients),
+                    Command::Unload(_alone) => _ = self.replace(None),
                     Command::Load { local, alone, reply } => {
                         let loaded = self.load(local);
                         reply

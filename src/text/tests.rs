@@ -333,3 +333,12 @@ fn a_long_text_is_found_too_long_only_if_it_is() {
     assert_eq!(tokenizer.count_beyond(&text, tokens), None);
     assert!((tokens / 2..tokens).contains(&tokenizer.count_beyond(&text, tokens / 2).unwrap()));
 }
+
+#[test]
+fn phi_keeps_its_tokenizer_file_as_mistral_does() {
+    let ids = |family: &str| {
+        let folder = altered("llama2", &[("config.json", &format!(r#"{{"model_type": "{family}"}}"#))]);
+        Tokenizer::open(folder.path()).unwrap().encode_raw("</s>the gate").unwrap()
+    };
+    assert!(ids("phi3") == ids("mistral") && ids("phi3") != ids("llama"));
+}

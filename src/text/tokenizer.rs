@@ -43,8 +43,13 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads the tokenizer files in a model's folder.
     pub fn open(folder: &Path) -> Result<Self> {
+        Self::open_for(folder, folder)
+    }
+
+    /// Those that an adapter brings for a model in another folder.
+    pub fn open_for(folder: &Path, model_folder: &Path) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
-        let vocabulary = vocabulary::load(folder, &mut config)?;
+        let vocabulary = vocabulary::load(folder, model_folder, &mut config)?;
         let configured = config.get("chat_template");
         let sources =
             [template::default_source(folder, configured), template::tool_use_source(folder, configured)];

@@ -66,3 +66,16 @@ class Messages(Served):
         self.assertEqual(caught.exception.body["error"]["type"], "authentication_error")
         with self.assertRaisesRegex(anthropic.BadRequestError, "input_schema"):
             self.both_ways(tools=[{"type": "web_search_20250305", "name": "web_search"}])
+
+    def test_the_tool_runner_goes_on_without_a_thread(self):
+        @anthropic.beta_tool
+        def level(lock: str, days: int) -> str:
+            """The water's level."""
+            return f"{lock} {days}"
+
+        client = anthropic.Anthropic(base_url=self.host, api_key=KEY, max_retries=0)
+        self.addCleanup(client.close)
+        runner = client.beta.messages.tool_runner(
+            model="any", max_tokens=99, messages=QUESTION, tools=[level]
+        )
+        self.assertEqual(runner.until_done().content[-1].text, "It is 3 metres.")

@@ -149,3 +149,13 @@ fn it_keeps_to_its_size_spares_other_files_and_is_private() {
     assert_eq!((cache.reused(SMALL, &cap), cache.files().len()), (128, 3));
     assert!(cache.folder().join("notes.pages").exists());
 }
+
+#[test]
+fn one_run_heals_a_cache_in_which_every_file_is_damaged() {
+    for name in [SMALL, HYBRID] {
+        let cache = Cache::new();
+        cache.reused(name, &[]);
+        cache.files().iter().for_each(|file| fs::write(file, "").unwrap());
+        assert_eq!([cache.reused(name, &[]), cache.reused(name, &[])], [0, 256], "{name}");
+    }
+}

@@ -166,3 +166,16 @@ fn embeddings_match_transformers() {
         }
     }
 }
+
+#[test]
+fn ollamas_request_to_unload_frees_the_model_and_a_long_prompt_can_be_counted() {
+    let server = Server::start(&fixture(SMALL), &["-c", "64", "--device", "cpu"]);
+    let loaded = || server.send("GET /api/ps", "", "").json()["models"].as_array().unwrap().len();
+    for _ in 0..2 {
+        let answer = server.post("POST /api/generate", json!({"model": "any", "keep_alive": 0})).json();
+        assert_eq!((&answer["done_reason"], loaded()), (&json!("unload"), 0));
+    }
+    let body = json!({"messages": [{"role": "user", "content": "a ".repeat(100)}], "top_k": 40.0});
+    assert!(server.post("POST /v1/messages/count_tokens", body).json()["input_tokens"].as_u64() > Some(100));
+    assert_eq!(loaded(), 1);
+}

@@ -26,3 +26,12 @@ fn no_way_of_running_changes_an_answer() {
         }
     }
 }
+
+#[test]
+fn each_table_of_ngrams_is_looked_up_into_a_buffer_of_its_own() {
+    let mut config = crate::checkpoint::Config::read(&fixture("qwen4_exp").join("config.json")).unwrap();
+    config.fields["ple_layer_ids"] = serde_json::json!([1, 2]);
+    config.fields["layer_types"] = serde_json::json!(["linear_attention", "qwen_sparse_attention"]);
+    let lookups = crate::model::program(&config, &|_| false).unwrap().lookups;
+    assert!(lookups.len() == 2 && lookups[0].output != lookups[1].output);
+}

@@ -44,10 +44,7 @@ pub struct Folder {
 
 impl Folder {
     pub fn open(path: &Path, most_bytes: u64) -> Result<Self> {
-        let mut builder = fs::DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        let is_writable = builder.recursive(true).create(path).and_then(|()| tempfile::tempfile_in(path));
+        let is_writable = create_private(path).and_then(|()| tempfile::tempfile_in(path));
         is_writable.map_err(Error::io("keep a prompt cache in", path))?;
         let (sender, tasks) = sync_channel(QUEUE);
         let folder = path.to_owned();
@@ -90,6 +87,14 @@ impl Folder {
         None
     }
 
+    pub fn remove(&self, names: &[Name]) {
+        for name in names {
+            for kind in [Kind::Pages, Kind::State] {
+                fs::remove_file(self.path_of(name, kind)).ok();
+            }
+        }
+    }
+
     pub fn make_room(&self, bytes: u64) {
         self.send(Task::MakeRoom(bytes));
     }
@@ -119,11 +124,20 @@ impl Drop for Folder {
     }
 }
 
+fn create_private(folder: &Path) -> io::Result<()> {
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(folder)
+}
+
 fn header(name: &Name, content: &[u8]) -> Vec<u8> {
     [&MARK[..], name, &crc32fast::hash(content).to_le_bytes()].concat()
 }
 
 fn perform(task: Task, folder: &Path, most_bytes: u64) -> io::Result<()> {
+    // The user may have deleted it.
+    create_private(folder)?;
     match task {
         Task::MakeRoom(bytes) => trim(folder, most_bytes.saturating_sub(bytes)),
         Task::Write(path, name, content) => {

@@ -33,7 +33,7 @@ pub fn key(name: &str) -> String {
 
 pub fn misfit(tensor: &Tensor, problem: impl std::fmt::Display) -> Error {
     tensor.fault(format_args!(
-        "{problem}, so the adapter does not fit this model; use the base model that it was trained on"
+        "{problem}, so the adapter does not fit this model; use the base model that it was trained on, or if this is that one, merge the adapter with PEFT"
     ))
 }
 

@@ -3,7 +3,10 @@
 use regex::bytes::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
-use crate::{checkpoint::Config, error::Result};
+use crate::{
+    checkpoint::Config,
+    error::{Error, Result},
+};
 
 pub struct Options {
     pub config: Config,
@@ -13,10 +16,23 @@ pub struct Options {
     rank_patterns: Vec<(Regex, f32)>,
     alpha_patterns: Vec<(Regex, f32)>,
     is_rank_stabilized: bool,
+    target_parameters: Vec<String>,
 }
 
 impl Options {
     pub fn read(config: Config) -> Result<Self> {
+        Self::parse(config).map_err(|error| match error {
+            Error::Unsupported(message) => {
+                let problem = message.rsplit_once("; ").map_or(&*message, |(problem, _)| problem);
+                Error::Unsupported(format!(
+                    "{problem}; merge the adapter with PEFT, or run it in transformers"
+                ))
+            }
+            other => other,
+        })
+    }
+
+    fn parse(config: Config) -> Result<Self> {
         config.only("peft_type", &["LORA".into()])?;
         config.only("task_type", &["CAUSAL_LM".into()])?;
         // The others change the base model's weights, unless the adapter was converted.
@@ -44,8 +60,17 @@ impl Options {
             rank_patterns: patterns(&config, "rank_pattern")?,
             alpha_patterns: patterns(&config, "alpha_pattern")?,
             is_rank_stabilized: config.flag("use_rslora", false)?,
+            target_parameters: config.get("target_parameters")?.unwrap_or_default(),
             config,
         })
+    }
+
+    /// Whether it is adapted by itself, and not as part of its module.
+    pub fn targets(&self, parameter: &str) -> bool {
+        let is_named = |target: &String| {
+            parameter.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        };
+        self.target_parameters.iter().any(is_named)
     }
 
     /// A module's rank, and what its product is multiplied by.

@@ -46,6 +46,10 @@ impl Stored {
                 }
                 continue;
             }
+            // PEFT stores these beside the tensor that counts, when it is asked to save the embeddings.
+            if [".original_module.", ".modules_to_save."].iter().any(|copy| name.contains(copy)) {
+                continue;
+            }
             tensor.float()?;
             match ENDINGS.iter().find_map(|&(ending, place)| Some((name.strip_suffix(ending)?, place))) {
                 Some((module, place)) => parts.entry(module).or_default()[place] = Some(tensor),
@@ -78,17 +82,21 @@ fn factors(module: &str, parts: [Option<&Tensor>; 3], options: &Options) -> Resu
     let mut factors = Factors { down: down.clone(), up: up.clone(), magnitudes, rank: 0, scale: 0.0 };
     let wrapped = module.trim_end_matches(".base_layer");
     let module = match wrapped.ends_with(".experts") {
-        true => format!("{wrapped}.{}", fused_parameter(&factors, module != wrapped, options)?),
+        true => format!("{wrapped}.{}", fused_parameter(&factors, wrapped, module != wrapped, options)?),
         false if down.name.ends_with("embedding_A") && !module.ends_with("per_layer") => EMBEDDING.into(),
         false => module.to_owned(),
     };
     let stored_module =
         down.name.trim_start_matches("base_model.model.").trim_end_matches(".lora_embedding_A");
-    (factors.rank, factors.scale) =
-        options.rank_and_scale(if module == EMBEDDING { stored_module } else { &module });
-    // A router is adapted as a parameter.
-    if down.shape[0] != u64::from(factors.rank) && !wrapped.ends_with(".experts") {
-        (factors.rank, factors.scale) = options.rank_and_scale(&format!("{module}.weight"));
+    // The patterns are matched against whatever PEFT was asked to adapt, which for a router is its parameter.
+    let parameter = format!("{module}.weight");
+    let adapted = match module.as_str() {
+        EMBEDDING => stored_module,
+        _ if options.targets(&parameter) => &parameter,
+        _ => &module,
+    };
+    (factors.rank, factors.scale) = options.rank_and_scale(adapted);
+    if !wrapped.ends_with(".experts") {
         expect_shape(down, [factors.rank, down.shape[1] as u32])?;
     }
     expect_shape(up, [up.shape[0] as u32, down.shape[0] as u32])?;
@@ -96,9 +104,13 @@ fn factors(module: &str, parts: [Option<&Tensor>; 3], options: &Options) -> Resu
 }
 
 /// PEFT does not name the parameter of fused experts. Of two, it wraps the first more deeply.
-fn fused_parameter(factors: &Factors, is_inner: bool, options: &Options) -> Result<&'static str> {
-    let targets: Vec<String> = options.config.get("target_parameters")?.unwrap_or_default();
-    match ["gate_up_proj", "down_proj"].map(|name| targets.iter().any(|target| target.ends_with(name))) {
+fn fused_parameter(
+    factors: &Factors,
+    module: &str,
+    is_inner: bool,
+    options: &Options,
+) -> Result<&'static str> {
+    match ["gate_up_proj", "down_proj"].map(|name| options.targets(&format!("{module}.{name}"))) {
         [false, false] => Err(misfit(&factors.down, "belongs to none of `target_parameters`")),
         [true, has_down] if is_inner || !has_down => Ok("gate_up_proj"),
         _ => Ok("down_proj"),

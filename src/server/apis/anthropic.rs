@@ -15,7 +15,7 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 pub fn translate(given: &mut Fields) -> Result<(), Refusal> {
     // Edits of the context only save tokens.
-    given.ignore(&["context_management", "cache_control", "inference_geo", "speed"]);
+    given.ignore(&["context_management", "cache_control", "inference_geo", "speed", "diagnostics"]);
     given.rename("stop_sequences", "stop");
     let mut messages = Vec::new();
     let mut system = blocks(given.take("system"), "system")?;

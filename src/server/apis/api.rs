@@ -56,7 +56,14 @@ impl Api {
         };
         match self {
             Self::OpenAi | Self::Responses => refusal.object(),
-            Self::Anthropic => json!({"type": "error", "error": {"type": kind, "message": refusal.message}}),
+            Self::Anthropic => {
+                let mut error = json!({"type": kind, "message": refusal.message});
+                // Anthropic's tool runner asks for a stored thread, and on this code goes on without one.
+                if refusal.parameter.as_deref() == Some("thread") {
+                    error["details"] = json!({"error_code": "thread_unsupported_request"});
+                }
+                json!({"type": "error", "error": error})
+            }
             Self::Ollama => json!({"error": refusal.message}),
         }
     }

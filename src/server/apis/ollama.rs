@@ -38,6 +38,14 @@ pub fn is_empty(given: &Fields) -> bool {
     ["messages", "prompt", "images"].iter().all(|&name| given.0.get(name).is_none_or(is_empty))
 }
 
+/// Of an empty request.
+pub fn asks_to_unload(given: &Fields) -> bool {
+    given
+        .0
+        .get("keep_alive")
+        .is_some_and(|time| time.as_f64() == Some(0.0) || ["0", "0s", "0m"].iter().any(|zero| time == zero))
+}
+
 pub fn translate_chat(given: &mut Fields) -> Result<(), Refusal> {
     let mut messages = list(given.take("messages"), "messages")?;
     // Calls have no ids here. Each result answers the oldest open call of its tool.
@@ -166,8 +174,8 @@ impl Transcript {
         object
     }
 
-    pub fn loaded(&self) -> Value {
-        self.object(&self.reply, "load".into())
+    pub fn empty(&self, done_reason: &str) -> Value {
+        self.object(&self.reply, done_reason.into())
     }
 }
 

@@ -48,8 +48,11 @@ pub fn translate(given: &mut Fields) -> Result<Asked, Refusal> {
             ));
         }
     }
+    if list(given.take("include"), "include")?.contains(&"message.output_text.logprobs".into()) {
+        return Err(Refusal::unsupported("include", "use /v1/chat/completions for log-probabilities"));
+    }
     // A prompt that is too long is refused, whatever `truncation` says.
-    given.ignore(&["include", "client_metadata", "truncation", "max_tool_calls", "context_management"]);
+    given.ignore(&["client_metadata", "truncation", "max_tool_calls", "context_management"]);
     given.rename("max_output_tokens", "max_tokens");
     let effort = take(&mut given.take("reasoning"), "effort");
     given.set("reasoning_effort", effort);
@@ -336,7 +339,7 @@ impl Writer for Transcript {
         let [input, output] = [report.prompt_ids.len(), report.token_ids.len()];
         response["usage"] = json!({
             "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
-            "input_tokens_details": {"cached_tokens": report.reused_prompt_tokens},
+            "input_tokens_details": {"cached_tokens": report.reused_prompt_tokens, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": report.thinking_tokens},
         });
         if !self.streams {

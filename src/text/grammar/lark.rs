@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
+    closing::closed,
     rules::{MAX_SCHEMA_BYTES, Rules, json_rule, literal},
     unquoted::{self, Tags},
 };
@@ -67,7 +68,7 @@ impl Constraint {
             } else {
                 ""
             };
-            answers.push(format!("{header}{}", rules.add(&json_rule(schema, true))));
+            answers.push(format!("{header}{}", rules.add(&json_rule(&closed(schema), true))));
         }
         let start = match answers.is_empty() && self.calls == Calls::Optional {
             true => rules.free_text_with(format.notation, &calls),
@@ -95,15 +96,6 @@ impl Constraint {
         let more = between.filter(|_| !is_one).map(|between| format!("({} {call})*", literal(between)));
         format!("{} {call} {} {}", literal(before), more.unwrap_or_default(), literal(after))
     }
-}
-
-/// JSON Schema then still allows others, but no tool wants them, and a model may invent them without end.
-fn names_all_parameters(schema: &Value) -> bool {
-    const OPEN: [&str; 7] =
-        ["additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"];
-    let Some(named) = schema["properties"].as_object() else { return false };
-    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    OPEN.iter().all(|keyword| schema.get(keyword).is_none()) && required.all(|name| named.contains_key(name))
 }
 
 fn function(tool: &Value) -> &Value {
@@ -167,7 +159,11 @@ impl Rules {
             _ => json!({"additionalProperties": false}),
         };
         schema["type"] = "object".into();
-        if names_all_parameters(&schema) {
+        let mut schema = closed(&schema);
+        if schema["properties"] == json!({})
+            && schema.get("additionalProperties").is_none()
+            && schema.get("required").is_none()
+        {
             schema["additionalProperties"] = false.into();
         }
         let refused = |why| {

@@ -1,5 +1,6 @@
 //! Holds an answer to a JSON schema, or its calls to their tools' schemas, with llguidance.
 
+mod closing;
 mod lark;
 mod matcher;
 mod rules;

@@ -133,3 +133,27 @@ fn thinking_stays_free_before_a_schema() {
         assert_eq!((&*reply.thinking, &*reply.content), ("no {JSON", "[7]"));
     }
 }
+
+#[test]
+fn gemmas_notation_has_unions_maps_and_values_of_any_type() {
+    let pet = |kind| json!({"type": "object", "properties": {"kind": {"const": kind}}, "required": ["kind"]});
+    let properties = json!({
+        "pet": {"oneOf": [pet("cat"), pet("dog")], "discriminator": {"propertyName": "kind"}},
+        "ages": {"type": "object", "additionalProperties": {"type": "integer"}},
+        "more": {},
+    });
+    let tools =
+        [json!({"function": {"name": "f", "strict": true, "parameters": {"properties": properties}}})];
+    let required = Constraint { calls: Calls::Required, ..Constraint::default() };
+    let lark = required.lark(&ReplyFormat::of("<|tool_call>"), ReplyStart::default(), false, &tools).unwrap();
+    let tokenizer = with_template("byte-level", "");
+    let grammars = Grammars::new(&tokenizer, &[], &[tokenizer.end_token().unwrap()]).unwrap();
+    let accepts = |arguments: &str| {
+        let mut grammar = grammars.compile(lark.clone()).unwrap();
+        let tokens =
+            tokenizer.encode_piece(&format!("<|tool_call>call:f{{{arguments}}}<tool_call|>")).unwrap();
+        tokens.into_iter().all(|token| grammar.accept(token).is_ok())
+    };
+    assert!(accepts(r#"pet:{kind:<|"|>dog<|"|>},ages:{Rex:3,Tom:4},more:[{a:null},1]"#));
+    assert!(!accepts(r#"pet:<|"|>dog<|"|>"#) && !accepts("ages:{Rex:true}"));
+}

@@ -10,7 +10,8 @@ use super::rules::{Rules, json_rule, literal};
 const QUOTE: &str = "<|\"|>";
 const MAX_DEPTH: usize = 32;
 /// Keywords that hold nothing to anything.
-const ANNOTATIONS: [&str; 12] = [
+const ANNOTATIONS: [&str; 13] = [
+    "discriminator",
     "title",
     "description",
     "default",
@@ -125,12 +126,21 @@ impl Writer<'_> {
             own
         };
         let lone = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
-        let branches = match (schema["anyOf"].as_array().or(lone), &schema["type"]) {
-            (Some(branches), _) => self.understand(schema, &["anyOf", "allOf"]).map(|()| branches.clone())?,
+        // A discriminator promises that no value fits two branches.
+        let one_of =
+            schema["oneOf"].as_array().filter(|_| !self.is_strict || schema.get("discriminator").is_some());
+        let branches = match (schema["anyOf"].as_array().or(lone).or(one_of), &schema["type"]) {
+            (Some(branches), _) => {
+                self.understand(schema, &["anyOf", "allOf", "oneOf"]).map(|()| branches.clone())?
+            }
             (_, Value::Array(kinds)) => kinds.iter().map(of_type).collect(),
+            (_, Value::Null) if self.tags == Tags::Braced && schema.get("properties").is_some() => {
+                vec![of_type(&"object".into())]
+            }
             (_, Value::Null) if self.tags == Tags::Braced => {
                 self.understand(schema, &[])?;
-                ["string", "number", "boolean", "null"].map(|kind| json!({"type": kind})).into()
+                let kinds = json!({"type": ["string", "number", "boolean", "null", "array", "object"]});
+                return self.shared("any value", &kinds, closing, depth);
             }
             _ => return self.typed(schema, closing, depth),
         };
@@ -139,11 +149,15 @@ impl Writer<'_> {
     }
 
     fn reference(&mut self, target: &str, closing: &str, depth: usize) -> Rule {
+        let schema = target.strip_prefix('#').and_then(|pointer| self.root.pointer(pointer));
+        self.shared(target, schema.ok_or_else(|| format!("`{target}` is not in it"))?, closing, depth)
+    }
+
+    /// One rule for all the uses of a schema, which may then hold itself.
+    fn shared(&mut self, target: &str, schema: &Value, closing: &str, depth: usize) -> Rule {
         if let Some(rule) = self.references.get(target) {
             return Ok(rule.clone());
         }
-        let schema = target.strip_prefix('#').and_then(|pointer| self.root.pointer(pointer));
-        let schema = schema.ok_or_else(|| format!("`{target}` is not in it"))?;
         let rule = self.rules.reserve();
         self.references.insert(target.into(), rule.clone());
         let body = self.value(schema, closing, depth + 1)?;
@@ -161,6 +175,15 @@ impl Writer<'_> {
                     Tags::Braced => format!("{} {}", literal(QUOTE), self.rules.until(&pattern, QUOTE)),
                     _ => self.rules.until(&pattern, closing),
                 })
+            }
+            (Some("object"), Tags::Braced)
+                if schema.get("properties").is_none() && schema["additionalProperties"] != false =>
+            {
+                self.understand(schema, &["type", "additionalProperties"])?;
+                let value = self.value(&schema["additionalProperties"], closing, depth + 1)?;
+                let entry = self.rules.add(&format!(r#"/[A-Za-z0-9_]{{1,64}}/ ":" ({value})"#));
+                let may_be_empty = if schema["minProperties"].as_u64() > Some(0) { "" } else { "?" };
+                Ok(format!(r#""{{" ({entry} ("," {entry})*){may_be_empty} "}}""#))
             }
             (Some("object"), Tags::Braced) => self.object(schema, depth),
             (Some("array"), Tags::Braced) => {

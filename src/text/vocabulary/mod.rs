@@ -24,13 +24,13 @@ use crate::{
 };
 
 /// Also completes `config` with the tokens that the tokenizer's Python class names in its code.
-pub fn load(folder: &Path, config: &mut TokenizerConfig) -> Result<Tokenizer> {
+pub fn load(folder: &Path, model_folder: &Path, config: &mut TokenizerConfig) -> Result<Tokenizer> {
     let path = folder.join("tokenizer.json");
     let Some(bytes) = small_file::read(&path)? else { return original::load(folder, config) };
     let mut tokenizer = Tokenizer::from_bytes(bytes).map_err(small_file::damaged(&path))?;
     // Training leaves these in some files; transformers ignores them unless asked.
     tokenizer.with_padding(None).with_truncation(None).map_err(small_file::damaged(&path))?;
-    if is_rebuilt_as_llama(folder, &tokenizer, config)? {
+    if is_rebuilt_as_llama(model_folder, &tokenizer, config)? {
         rebuild_as_llama(&mut tokenizer, config).map_err(small_file::damaged(&path))?;
     }
     if config.class() == "GPT2Tokenizer" {
@@ -52,14 +52,14 @@ fn drop_digit_splitting(tokenizer: &mut Tokenizer) {
 }
 
 /// transformers' `LlamaTokenizer` takes its handling of spaces from the config, whatever tokenizer.json
-/// says. Mistral's models name that class too, but are exempt.
+/// says. Mistral's and Phi's models name that class too, but are exempt.
 fn is_rebuilt_as_llama(folder: &Path, tokenizer: &Tokenizer, config: &TokenizerConfig) -> Result<bool> {
     let is_sentencepiece = matches!(tokenizer.get_model(), ModelWrapper::BPE(model) if model.byte_fallback);
     if config.class() != "LlamaTokenizer" || !is_sentencepiece {
         return Ok(false);
     }
     let model = small_file::read_object(&folder.join("config.json"))?;
-    Ok(!matches!(model.get("model_type").and_then(Value::as_str), Some("mistral" | "mixtral")))
+    Ok(!matches!(model.get("model_type").and_then(Value::as_str), Some("mistral" | "mixtral" | "phi3")))
 }
 
 fn rebuild_as_llama(tokenizer: &mut Tokenizer, config: &mut TokenizerConfig) -> tokenizers::Result<()> {
