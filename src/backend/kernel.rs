@@ -248,13 +248,17 @@ pub struct Attention<'a> {
 
 impl Attention<'_> {
     /// A few rows may have their keys split, into at most this many parts in all.
-    pub const SPLIT_ROWS: u32 = 128;
+    pub fn split_rows(shape: &AttentionShape) -> u32 {
+        // Many heads fill a card by themselves, and would make the scratch large.
+        ((4 << 20) / Self::partial_bytes(shape)).clamp(32, 128) as u32
+    }
 
     pub fn scratch_bytes(shape: &AttentionShape, rows: u32) -> u64 {
-        u64::from(rows.max(Self::SPLIT_ROWS))
-            * u64::from(shape.heads)
-            * u64::from(shape.value_width() + 4)
-            * 4
+        u64::from(rows.max(Self::split_rows(shape))) * Self::partial_bytes(shape)
+    }
+
+    fn partial_bytes(shape: &AttentionShape) -> u64 {
+        u64::from(shape.heads) * u64::from(shape.value_width() + 4) * 4
     }
 }
 

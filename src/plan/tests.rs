@@ -48,7 +48,8 @@ fn seeded(random: &mut Random) -> (Planner, Demand) {
         ..Settings::default()
     };
     planner.machine.dedicated_bytes = if random.below(2) == 0 { 0 } else { u64::MAX };
-    planner.machine.max_binding_bytes = pick(random, &[256 * KIB, 128 * MIB]);
+    // The smaller just holds attention's scratch, and rules out large chunks.
+    planner.machine.max_binding_bytes = pick(random, &[416 * KIB, 128 * MIB]);
     let rows = pick(random, &[32, 64, 256, 768, 2048]);
     let sequences = pick(random, &[1, 1, 5]);
     let logit_rows = pick(random, &[1, 1, 8, 512]);

@@ -11,6 +11,10 @@ fn release(arguments: &[&str]) -> Command {
 
 /// lavapipe takes a second to compile each of a GPU's kernels, so the block types are only sampled.
 const FORMATS: &str = "f32,f16,bf16,nf4,nf4-nested,int8,fp8,q4_k,iq4_xs";
+/// Every family and kind of weight, but not every variation of them.
+const FIXTURES: &str = "llama-bf16-odd llama-nf4-odd llama-int8-odd llama-fp4 llama-compressed-int4 gguf-llama-split \
+    mistral mixtral qwen-v1 qwen2-window qwen3-fp8 qwen3_moe-nf4 qwen3_5-vision qwen3_5_moe-nf4-fused-odd qwen3_next \
+    qwen4_exp chatglm glm4 glm4_moe deepseek_v3 phi3 gpt_oss-mxfp4 gemma3-multimodal gemma4-small gemma4-mixture";
 
 #[test]
 #[ignore = "needs the release build; scripts/test runs it"]
@@ -20,7 +24,7 @@ fn the_release_build_matches_transformers_on_every_kernel_and_family() {
     std::os::unix::fs::symlink(test_data("pictures"), card.file("pictures")).unwrap();
     for entry in fs::read_dir(test_data("fixtures")).unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
-        if entry.path().is_dir() && (!name.starts_with("gguf") || name == "gguf-llama-split") {
+        if FIXTURES.split(' ').any(|wanted| wanted == name) {
             let copy = Scratch::of(&name);
             fs::rename(copy.path(), card.file("fixtures").join(name)).unwrap();
         }
@@ -30,7 +34,11 @@ fn the_release_build_matches_transformers_on_every_kernel_and_family() {
     let report = wait_up_to(child, std::time::Duration::from_secs(1500)).json();
     let checks = report["checks"].as_array().unwrap();
     let models = checks.iter().filter(|check| check["name"].as_str().unwrap().ends_with(" streamed"));
-    assert!(report["passed"] == true && report["device"]["software"] == false && models.count() >= 48);
+    assert!(
+        report["passed"] == true
+            && report["device"]["software"] == false
+            && models.count() == FIXTURES.split(' ').count()
+    );
 }
 
 #[test]

@@ -69,10 +69,10 @@ pub fn store(commands: &mut Commands, store: &CacheStore) -> Result<()> {
 }
 
 /// Few rows would leave most of a card idle, so their keys are shared out. A software adapter has few cores to fill.
-fn splits(keys: u32, rows: u32, is_software: bool) -> u32 {
+fn splits(shape: &AttentionShape, keys: u32, rows: u32, is_software: bool) -> u32 {
     /// One thread joins them, one after another.
     const MAX_SPLITS: u32 = 64;
-    let (least_keys, split_rows) = if is_software { (256, 32) } else { (64, Attention::SPLIT_ROWS) };
+    let (least_keys, split_rows) = if is_software { (256, 32) } else { (64, Attention::split_rows(shape)) };
     keys.div_ceil(least_keys).min(split_rows / rows).clamp(1, MAX_SPLITS)
 }
 
@@ -80,7 +80,7 @@ pub fn attend(commands: &mut Commands, attention: &Attention) -> Result<()> {
     let heads = attention.cache.shape.heads;
     let head_width = attention.cache.shape.value_width();
     let RowTable { rows, keys_start, keys_end, .. } = *attention.cache.rows;
-    let splits = splits(keys_end - keys_start, rows, commands.gpu.info.software);
+    let splits = splits(&attention.cache.shape, keys_end - keys_start, rows, commands.gpu.info.software);
     accumulate(commands, attention, splits)?;
     let gates = attention.gates.map(Bind::read);
     let sinks = attention.sinks.map_or(attention.scratch, |sinks| sinks.buffer);
